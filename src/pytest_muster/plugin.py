@@ -33,8 +33,9 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    # As a wrapper, this comes before capture and coverage start, which a template must not inherit.
     # A conftest file may import the libraries that read the variables which these set.
     early_config.stash[keys.ORIGIN] = keys.Origin()
     if options.is_set(early_config, "opt_in"):
@@ -42,6 +43,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
         OptIns(early_config).set_variables()
     _take_control(early_config, is_late=False)
+    return (yield)
 
 
 def _take_control(config: pytest.Config, *, is_late: bool) -> None:

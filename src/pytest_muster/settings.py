@@ -52,6 +52,11 @@ class Settings:
     cluster: ClusterSettings | None
 
     @property
+    def mode(self) -> str:
+        """How workers start."""
+        return "preload" if self.start == "auto" else self.start
+
+    @property
     def threads(self) -> int:
         """For a test that does not declare its `cpus`."""
         return 1 if self.cluster else max(1, self.cores // self.slots)
@@ -77,7 +82,6 @@ class Settings:
                 raise pytest.UsageError(
                     "--muster-start=fork cannot reach another machine: use preload or spawn"
                 )
-            start = "preload" if start == "auto" else start
             is_shared = choice("ray-tree", "shipped", "shared") == "shared"
             wait = options.read(config, "ray-wait", _parse_wait, 60.0)
             cluster = ClusterSettings(address, is_shared, wait, slots)

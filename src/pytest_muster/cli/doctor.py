@@ -22,6 +22,7 @@ from pytest_muster.processes import tree
 from pytest_muster.wording import counted
 
 _MOST_SHOWN = 8
+_CONSEQUENCES = {"fork": "fork is unsafe", "preload": "not preloaded", "workers": "no workers"}
 
 
 def main(arguments: list[str]) -> int:
@@ -93,24 +94,20 @@ def _machine(machine: Machine) -> Iterator[str]:
 
 def _start(start: Start) -> Iterator[str]:
     if start.workers is None:
-        yield "start: tests run in the pytest process, because of -n0, --pdb or --trace"
-        return
-    ranks = f" and ranks by {start.ranks}" if start.ranks not in (None, start.workers) else ""
-    asked = " as asked" if start.asked == start.workers and not start.on_cluster else ""
-    yield f"start: workers start by {start.workers}{ranks}{asked}"
+        reason = "" if start.obstacles else ", because of -n0, --pdb or --trace"
+        yield f"start: tests run in the pytest process{reason}"
+    else:
+        asked = " as asked" if start.asked == start.workers else ""
+        yield f"start: workers start by {start.workers}{asked}"
     if start.on_cluster:
         yield "  on a Ray cluster, which was not contacted: the machine above is this one"
-    for mode in "fork", "preload":
-        obstacles = [each for each in start.obstacles if each.rules_out == mode]
-        for each in obstacles[:_MOST_SHOWN]:
-            whom = " for ranks" * each.only_for_ranks
-            yield f"  {mode} is unsafe{whom}: {each.place} {each.deed}"
-            if each.source:
-                yield f"      {each.source}"
-            if len(each.chain) > 1:
-                yield f"    through {format_chain(tuple(each.chain))}"
-            yield f"    fix: {each.fix}"
-        yield from _rest(len(obstacles), "places")
+    if start.libraries:
+        yield f"  imported once for all: {', '.join(start.libraries)}"
+    for each in start.obstacles[:_MOST_SHOWN]:
+        whom = " for ranks" if each.only_for_ranks else ""
+        yield f"  {_CONSEQUENCES[each.rules_out]}{whom}: {each.place} {each.deed}"
+        yield f"    fix: {each.fix}"
+    yield from _rest(len(start.obstacles), "libraries")
 
 
 def _collection(collection: Collection) -> Iterator[str]:

@@ -31,7 +31,7 @@ from pytest_muster.processes.clock import monotonic
 from pytest_muster.processes.service import Service, ServiceError, python
 from pytest_muster.selection.plugin import files_of
 from pytest_muster.settings import ClusterSettings, Settings
-from pytest_muster.startup.imports import Order
+from pytest_muster.startup.preloading import Order
 from pytest_muster.station import orders
 from pytest_muster.station.host import Host
 from pytest_muster.worker.messages import Invocation, Raised
@@ -84,7 +84,7 @@ class Cluster:
         self._selector.register(self._relay.connection, selectors.EVENT_READ)
         config.add_cleanup(self.close)
 
-    def assemble(self, invocation: Invocation, libraries: Order | None, hash_seed: str) -> None:
+    def assemble(self, invocation: Invocation, libraries: Order, hash_seed: str) -> None:
         """Wait for the nodes that are free now or, if none is, for the first."""
         config, origin = self._config, self._config.stash[keys.ORIGIN]
         if self._settings.is_shared:
@@ -266,5 +266,6 @@ def _for_nodes(config: Any, tree: Path, invocation: Invocation) -> tuple[Path, I
     return folder, invocation._replace(
         arguments=[f"--rootdir={config.rootpath}", *arguments],
         must_match=True,
-        is_partial=is_partial,
+        is_partial=is_partial or invocation.is_partial,
+        coverage=None,
     )

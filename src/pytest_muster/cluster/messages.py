@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pytest_muster.cluster.recruiting import Offer
-from pytest_muster.startup.imports import Order
+from pytest_muster.startup.preloading import Order
 from pytest_muster.worker.messages import Invocation
 
 
@@ -28,7 +28,7 @@ class Briefing(NamedTuple):
     import_path: list[str]
     invocation: Invocation
     inputs: list[Input]
-    libraries: Order | None  # to import ahead; None where workers are spawned
+    libraries: Order  # to import ahead
     hash_seed: str
 
 

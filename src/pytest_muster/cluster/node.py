@@ -21,7 +21,7 @@ from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.clock import monotonic
 from pytest_muster.processes.supervisor import PARENT_FOLDER, Supervisor
-from pytest_muster.startup.templates import Templates
+from pytest_muster.startup.templates import Source, Templates
 from pytest_muster.station import orders
 from pytest_muster.station.host import survey
 from pytest_muster.station.orders import News
@@ -72,8 +72,7 @@ class Node:
         self._struck: dict[int, float] = {}  # when each such gang's end may be told
         self._ended: list[News] = []
         templates = Templates(supervisor, place.origin, place.folder, briefing.hash_seed)
-        if briefing.libraries is not None:
-            templates.preload(place.inwards(briefing.libraries))
+        templates.get(Source("preload", place.inwards(briefing.libraries)))
         name, address, slots, share, _ = briefing.offer
         driver, memory = open_driver(os.environ), limits.memory()
         host = survey(driver, slots, slots, min(share or memory.total, memory.total))
@@ -95,6 +94,7 @@ class Node:
     def _localise(self, gang: int, start: orders.Start) -> orders.Start:
         inwards, assignment = self._place.inwards, start.assignment
         assignment.files = inwards(assignment.files)
+        assignment.inert_files = inwards(assignment.inert_files)
         assignment.environment = inwards(assignment.environment)
         assignment.workerinputs = inwards(assignment.workerinputs)
         if assignment.base_temp:

@@ -58,6 +58,8 @@ class Workplace:
         self.invocation: Invocation = briefing.invocation._replace(
             arguments=self.inwards(briefing.invocation.arguments),
             argv=self.inwards(briefing.invocation.argv),
+            main=self.inwards(briefing.invocation.main),
+            parameters=self.inwards(briefing.invocation.parameters),
             environment={name: value for name, value in collected.items() if value is not None},
             options=self._lay_out(briefing.inputs, scratch / "inputs"),
         )

@@ -1,9 +1,11 @@
-"""pytest-cov. Each worker saves a data file beside the controller's, which combines them."""
+"""pytest-cov and `coverage run`. Each worker saves a data file, and the controller adds them up."""
 
 from __future__ import annotations
 
 import contextlib
+import pickle
 import socket
+import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -16,8 +18,35 @@ def _controller(config: pytest.Config) -> Any:
     return getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
 
 
-def measured_packages(config: pytest.Config) -> list[str]:
-    return list(getattr(_controller(config), "cov_source", None) or [])
+def running() -> Any:
+    """What measures this process now, if anything does."""
+    control = sys.modules.get("coverage.control")
+    return control and control.Coverage.current()
+
+
+def settings_of_coverage_run(config: pytest.Config) -> bytes | None:
+    """For a pytest that was started by `coverage run`, which measures no other process."""
+    measuring = running()
+    if measuring is None or _controller(config):
+        return None
+    measuring._warn_no_data = measuring._warn_unimported_source = False
+    return pickle.dumps(measuring.config)
+
+
+def measure_this_worker(settings: bytes, run_folder: Path) -> None:
+    import coverage
+
+    measuring: Any = coverage.Coverage(config_file=False)
+    measuring.config = pickle.loads(settings)
+    measuring.config.data_file, measuring.config.parallel = str(run_folder / ".coverage"), True
+    measuring._warn_no_data = measuring._warn_unimported_source = False
+    measuring._auto_save = True
+    measuring.start()
+
+
+def add_data_of_workers(run_folder: Path) -> None:
+    if measuring := running():
+        _move_into(measuring.get_data(), run_folder)
 
 
 def worker_input(config: pytest.Config) -> dict[str, object]:
@@ -34,9 +63,10 @@ def keep_earlier_data(early_config: pytest.Config) -> None:
 
 
 def save(config: pytest.Config) -> None:
-    if controller := _controller(config):
-        controller.cov._warn_no_data = controller.cov._warn_unimported_source = False
-        controller.cov.save()
+    controller = _controller(config)
+    if measuring := controller.cov if controller else running():
+        measuring._warn_no_data = measuring._warn_unimported_source = False
+        measuring.save()
 
 
 def is_wanted(workerinput: dict[str, Any]) -> bool:
@@ -54,13 +84,20 @@ def gather(folder: Path, map_path: Callable[[str], str]) -> bytes:
     """One data file made of those in a folder. Empty if they hold nothing."""
     import coverage
 
-    parts, whole = list(folder.glob(".coverage*")), coverage.CoverageData(str(folder / "whole"))
-    for path in parts:
-        with contextlib.suppress(coverage.CoverageException):  # its writer was killed
+    whole = coverage.CoverageData(str(folder / "whole"))
+    _move_into(whole, folder, map_path)
+    return (folder / "whole").read_bytes() if whole.measured_files() else b""
+
+
+def _move_into(whole: Any, folder: Path, *map_path: Callable[[str], str]) -> None:
+    import coverage
+
+    for path in list(folder.glob(".coverage*")):
+        with contextlib.suppress(coverage.CoverageException):  # Its writer was killed.
             part = coverage.CoverageData(str(path))
             part.read()
-            whole.update(part, map_path)
-    return (folder / "whole").read_bytes() if whole.measured_files() else b""
+            whole.update(part, *map_path)
+        path.unlink(missing_ok=True)
 
 
 def add_data(config: pytest.Config, data: bytes) -> None:

@@ -7,8 +7,8 @@ import copy
 import gc
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,11 +17,11 @@ import pytest
 from _pytest import skipping, threadexception, unraisableexception
 from _pytest._code.code import TerminalRepr as TerminalRepr
 from _pytest.assertion.rewrite import AssertionRewritingHook
-from _pytest.config import parse_warning_filter
 from _pytest.faulthandler import fault_handler_stderr_fd_key
 from _pytest.fixtures import FixtureFunctionDefinition
 from _pytest.junitxml import xml_key
 
+from pytest_muster.compat import cpython
 from pytest_muster.processes.output import redirect
 
 _REPORTER_OUTPUT = (
@@ -34,14 +34,14 @@ _REPORTER_PROGRESS = ("pytest_runtest_logstart", "pytest_runtest_logreport")
 
 def before_each_phase(config: pytest.Config, notify: Callable[[str, dict[str, Any]], None]) -> None:
     """Hear of each phase before any plugin does, and get to change its hook's arguments."""
+    manager: Any = config.pluginmanager
 
     def intercept(when: str, hook: Any) -> None:
-        call = hook._hookexec
-
+        # This stands in for pluggy's `_hookexec`, so that it adds no frame above the test.
         def intercepted(name: str, methods: object, arguments: Any, first_result: bool) -> object:
             __tracebackhide__ = True
             notify(when, arguments)
-            return call(name, methods, arguments, first_result)
+            return manager._inner_hookexec(name, methods, arguments, first_result)
 
         hook._hookexec = intercepted
 
@@ -61,14 +61,6 @@ def own_cleanups(config: pytest.Config) -> Iterator[None]:
         unraisableexception.collect_unraisable(config)
     if threadexception.thread_exceptions in config.stash:
         threadexception.collect_thread_exception(config)
-
-
-def apply_warning_filters(configured: Sequence[str], typed: Sequence[str]) -> None:
-    """Those of the ini key `filterwarnings`, and of `-W`."""
-    for texts, escape in (configured, False), (typed, True):
-        for text in texts:
-            with contextlib.suppress(pytest.UsageError, ImportError):
-                warnings.filterwarnings(*parse_warning_filter(text, escape=escape))
 
 
 def inside_phase(frame: FrameType | None) -> bool:
@@ -107,8 +99,7 @@ def wide_parameters(item: pytest.Item) -> dict[str, tuple[tuple[str, int], ...]]
 
 def collect_garbage() -> None:
     # pytest keeps the last failure for a debugger, and with it all that test's variables.
-    for name in "last_type", "last_value", "last_traceback", "last_exc":
-        vars(sys).pop(name, None)
+    cpython.forget_last_exception()
     gc.collect()
 
 
@@ -117,13 +108,26 @@ def first_line_of_failure(report: pytest.TestReport) -> str:
     return (crash.message if crash else report.longreprtext).strip().partition("\n")[0]
 
 
-def is_fixture(value: object) -> bool:
-    return isinstance(value, FixtureFunctionDefinition)
+def has_fixtures(plugin: object) -> bool:
+    owners = [plugin, *(plugin if isinstance(plugin, type) else type(plugin)).__mro__]
+    members = (member for owner in owners for member in getattr(owner, "__dict__", {}).values())
+    return any(isinstance(member, FixtureFunctionDefinition) for member in members)
 
 
-def is_rewritten(module: object) -> bool:
-    spec = getattr(module, "__spec__", None)
-    return isinstance(getattr(spec, "loader", None), AssertionRewritingHook)
+def is_rewritten(spec: ModuleSpec) -> bool:
+    return isinstance(spec.loader, AssertionRewritingHook)
+
+
+def conftest_paths(config: pytest.Config) -> list[Path]:
+    return sorted(Path(str(each.__file__)) for each in config.pluginmanager._conftest_plugins)
+
+
+def expects_failure(item: pytest.Item) -> bool:
+    return bool(item.stash.get(skipping.xfailed_key, None))
+
+
+def expect_no_failure(item: pytest.Item) -> None:
+    item.stash[skipping.xfailed_key] = None
 
 
 def base_temp(config: pytest.Config) -> Path | None:

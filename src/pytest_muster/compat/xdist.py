@@ -13,13 +13,6 @@ import pytest
 from pytest_muster.compat import coverage, snapshots
 
 IDENTITY = ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "PYTEST_XDIST_TESTRUNUID")
-# Plugins that look for `workerinput` while they are configured, and are known to do right in a
-# process that is forked afterwards. Any other such plugin rules out `fork`.
-SAFE_TO_FORK = frozenset({
-    "_hypothesis_pytestplugin", "_pytest", "pytest_cov", "pytest_django", "pytest_html",
-    "pytest_memray", "pytest_metadata", "pytest_muster", "pytest_randomly", "pytest_rerunfailures",
-    "random_order", "syrupy", "xdist",
-})  # fmt: skip
 
 
 def distribution(config: pytest.Config) -> tuple[int | str | None, str]:
@@ -40,6 +33,11 @@ def stand_down(config: pytest.Config) -> None:
 def pose_as_controller(config: pytest.Config) -> None:
     if hasattr(config.option, "dist"):
         config.option.dist = "load"  # with no `--tx`, xdist itself stays idle
+
+
+def stop_posing(config: pytest.Config) -> None:
+    if hasattr(config.option, "dist"):
+        config.option.dist = "no"
 
 
 def pose_as_worker(config: Any, workerinput: dict[str, Any]) -> None:
@@ -99,6 +97,14 @@ class Node:
 
 def is_implemented(config: pytest.Config, hook: str) -> bool:
     return hasattr(config.hook, hook) and bool(getattr(config.hook, hook).get_hookimpls())
+
+
+def suite_configures_nodes(config: pytest.Config) -> bool:
+    """Such a hook may send workers what only collection finds out."""
+    names = "pytest_configure_node", "pytest_xdist_setupnodes"
+    hooks = [getattr(config.hook, name) for name in names if hasattr(config.hook, name)]
+    functions = (each.function for hook in hooks for each in hook.get_hookimpls())
+    return any("-packages" not in each.__code__.co_filename for each in functions)
 
 
 def call_hook(config: pytest.Config, name: str, /, **arguments: object) -> None:

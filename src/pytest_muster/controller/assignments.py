@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import uuid
-from collections import Counter
 from pathlib import Path
 
-import pytest
-
-from pytest_muster.compat import pytest_internals, snapshots, xdist
+from pytest_muster.compat import xdist
+from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
 from pytest_muster.frameworks.backends.base import Site
 from pytest_muster.frameworks.threads import LEASED_CPUS
@@ -17,48 +14,53 @@ from pytest_muster.scheduling.ledger import slots_for
 from pytest_muster.scheduling.model import Demand, Shape, StartGang
 from pytest_muster.scheduling.nodes import portion
 from pytest_muster.settings import LEASED_GPUS, LEASED_MEMORY, Settings
+from pytest_muster.startup.inert_files import InertFiles
+from pytest_muster.startup.last_start import EarlyWorker
 from pytest_muster.startup.launcher import Launcher
 from pytest_muster.startup.templates import Source
 from pytest_muster.station.host import Host
 from pytest_muster.worker.messages import Assignment
 
 
+def early_assignment(worker: EarlyWorker, identities: Identities, slots: int) -> Assignment:
+    identity = identities.for_early_worker(worker.lane, slots)
+    return Assignment(
+        mode="preload", lane=worker.lane, ranks=1, site=Site(range(1)), backend="",
+        run_id=identities.run_id, environment=worker.variables | identity.variables,
+        resized_threads=worker.resized_threads, workerinputs=[identity.views[0].workerinput],
+        base_temp=identity.base_temp, shared_temp=None, gpus_per_rank=0, visible_gpus=(),
+        learns=False, is_early=True,
+    )  # fmt: skip
+
+
 class Assigner:
     def __init__(
         self,
-        config: pytest.Config,
         settings: Settings,
         hosts: list[Host],
         plan: Plan,
         launcher: Launcher,
+        identities: Identities,
     ) -> None:
         self.thread_variables: list[str] = []  # those that muster has set, and so may change
         self.libraries_came_first = False  # and so have not read them
         self.random_state: object = None  # of the `random` module, if the suite has seeded it
         self.shared_temp: Path | None = None  # a folder that all nodes of a cluster see
-        self._config = config
+        self.inert_files = InertFiles()
         self._settings = settings
         self._hosts = hosts
         self._plan = plan
         self._launcher = launcher
-        self._outer = getattr(config, "workerinput", None)  # of the xdist worker that we are in
-        self._run_id = self._outer["testrunuid"] if self._outer else uuid.uuid4().hex
-        self._generations: Counter[str] = Counter()
-        self._base_temp = pytest_internals.base_temp(config)
+        self._identities = identities
 
     def assign(self, start: StartGang, source: Source) -> tuple[list[Assignment], list[xdist.Node]]:
         """An assignment for each of a gang's nodes, and xdist's view of each rank."""
-        shape, lane = start.demand.shape, start.lane
-        count = sum(host.capacity.slots for host in self._hosts)
-        if self._outer:  # numbers that no xdist worker has
-            outer = self._outer["workercount"]
-            lane, count = int(self._outer["workerid"][2:]) + outer * (lane + 1), outer * (count + 1)
-        name = f"gw{lane}"
-        views = [xdist.Node(self._config, name, count, self._run_id) for _ in range(shape.ranks)]
-        suite = self._launcher.suite_environment
+        shape, launcher = start.demand.shape, self._launcher
+        slots = sum(host.capacity.slots for host in self._hosts)
+        variables, views, base_temp = self._identities.next(start.lane, slots, shape.ranks)
+        suite = launcher.suite_environment
         common = {key: value for key, value in suite.items() if key.startswith("MUSTER_")}
-        common |= dict(zip(xdist.IDENTITY, (name, str(count), self._run_id), strict=True))
-        base_temp = self._new_base_temp(name)
+        files = None if source.mode == "fork" else self._plan.files_to_collect(start)
 
         assignments = []
         for berth, site in zip(start.berths, self._sites(start), strict=True):
@@ -67,16 +69,17 @@ class Assigner:
             budget, resized = self._threads(cpus)
             leased = [host.gpus[device].uuid for device in berth.devices]
             others = [gpu.uuid for gpu in host.gpus if gpu.uuid not in leased]
-            environment = common | budget | {LEASED_CPUS: str(cpus)}
+            environment = common | variables | budget | {LEASED_CPUS: str(cpus)}
             environment[LEASED_MEMORY] = str(_memory(demand, host))
             if host.gpus:
                 environment[LEASED_GPUS] = ",".join(leased)
             assignment = Assignment(
                 mode=source.mode,
+                lane=start.lane,
                 ranks=shape.ranks,
                 site=site,
                 backend=shape.backend,
-                run_id=self._run_id,
+                run_id=self._identities.run_id,
                 environment=environment,
                 resized_threads=resized,
                 workerinputs=[view.workerinput for view in views],
@@ -84,10 +87,12 @@ class Assigner:
                 shared_temp=self.shared_temp and self.shared_temp / str(start.gang),
                 gpus_per_rank=shape.gpus // shape.ranks,
                 visible_gpus=(*leased, *(others if shape.sees_other_gpus else ())),
-                learns=source.learned is not None or self._launcher.lessons is not None,
-                has_learned_modules=source.learned is not None,
-                files=self._files(shape) if source.mode != "fork" else None,
-                random_state=self.random_state if source.mode == "fork" else None,
+                learns=launcher.lessons is not None,
+                excluded_modules=launcher.libraries.excluded(for_ranks=bool(shape.backend)),
+                files=files,
+                inert_files=self.inert_files.paths if files else (),
+                earlier_results=dict(self._plan.results_depended_on),
+                random_state=self.random_state,
             )
             assignments.append(assignment)
         return assignments, views
@@ -101,12 +106,6 @@ class Assigner:
             Site(range(*ranks), index, len(addresses), addresses[index], addresses[0])
             for index, ranks in enumerate(itertools.pairwise(ends))
         ]
-
-    def _new_base_temp(self, name: str) -> Path | None:
-        # A folder of its own each time: a fixture may make a name there that must not exist yet.
-        self._generations[name] += 1
-        generation = f"-{self._generations[name]}" if self._generations[name] > 1 else ""
-        return self._base_temp and self._base_temp / f"popen-{name}{generation}"
 
     def _cpus(self, shape: Shape, host: Host) -> int:
         if shape.cpus:
@@ -126,14 +125,6 @@ class Assigner:
             count, ours = chosen, [*ours, "OMP_NUM_THREADS"]
         is_stale = count != usual or self.libraries_came_first
         return dict.fromkeys(ours, count), ours if is_stale else []
-
-    def _files(self, shape: Shape) -> list[str] | None:
-        # syrupy takes the tests that a worker did not collect for deleted ones.
-        if not shape.backend or snapshots.is_active(self._config):
-            return None
-        plan = self._plan
-        ranked = (test for test, request in plan.requests.items() if request.backend)
-        return sorted({str(plan.items[test].path) for test in ranked})
 
 
 def _memory(demand: Demand, host: Host) -> int:

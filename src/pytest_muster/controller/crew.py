@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import signal
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pytest
 
@@ -26,8 +26,16 @@ _TO_MAKE_WAY = 0.25  # once another rank has failed
 _TO_TEAR_DOWN_AFTER_TROUBLE = 10.0
 _TO_END_THE_SESSION = 120.0
 _TO_EXIT = 3.0
+_FOR_EXIT_HANDLERS = 30.0  # They may be saving what tests have made.
 _TO_WRITE_STACKS = 0.5
 _TO_DIE = 15.0
+
+
+class Patience(NamedTuple):
+    """In seconds."""
+
+    to_start: float  # which includes waiting for a template, and for other ranks
+    to_load: float  # for a lone worker, from its fork until it has collected
 
 
 class Listener(Protocol):
@@ -46,9 +54,9 @@ class Crew:
         nodes: str,
         has_backend: bool,
         listener: Listener,
-        patience: float,
+        patience: Patience,
     ) -> None:
-        """`nodes` names those of a cluster that it is on. `patience` is its time to start."""
+        """`nodes` names those of a cluster that it is on."""
         self.reins = reins
         self.name = name
         self.title = worker_title(name, nodes)
@@ -72,7 +80,7 @@ class Crew:
         self._killed = False
         self._ending = ""
         self._withdrawn = False
-        self._deadline = monotonic() + patience
+        self._deadline = monotonic() + patience.to_start
         self._then: Callable[[], None] = self._give_up
 
     @property
@@ -84,7 +92,7 @@ class Crew:
     def give(self, tickets: tuple[int, ...]) -> None:
         self.reins.order(orders.Give(tickets))
         if self.execution is None and self.is_ready and self._deadline == math.inf:
-            self._allow(self._patience, self._give_up)
+            self._allow(self._patience.to_start, self._give_up)
 
     def withdraw(self) -> None:
         """The test has ended the run, and gets no verdict."""
@@ -144,12 +152,17 @@ class Crew:
             case messages.Meet(value):
                 self._meeting[rank] = value
                 self._end_meeting_if_full()
+            case messages.Loading() if not self._killed:
+                self._allow(self._patience.to_load, self._give_up)
             case messages.Ready():
                 self.ready.add(rank)
+                if self.size == 1 and not (self._killed or self.overdue):
+                    self._allow(self._patience.to_start, self._give_up)
             case messages.Finished():
                 self.finished[rank] = message
                 if len(self.finished) == self.size - len(self.exit_codes.keys() - self.finished):
-                    self._hurry(_TO_EXIT)
+                    has_threads = any(each.threads for each in self.finished.values())
+                    self._hurry(_TO_EXIT if has_threads or self.troubled else _FOR_EXIT_HANDLERS)
             case orders.Sampled(test) if self.execution and self.execution.test == test:
                 self.execution.add_sample(message)
             case orders.Remains(stacks):

@@ -13,11 +13,14 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat import pytest_internals, xdist
+from pytest_muster.compat.plugin_objects import PluginObjects
+from pytest_muster.controller import invocation
 from pytest_muster.controller.assignments import Assigner
-from pytest_muster.controller.engine import CannotStartError, Engine
+from pytest_muster.controller.crew import Patience
+from pytest_muster.controller.engine import Engine
 from pytest_muster.controller.execution import Execution
 from pytest_muster.controller.fleet import ThisMachine
-from pytest_muster.controller.invocation import invocation_of
+from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.reports import Sections, without_running
 from pytest_muster.controller.results import Results
@@ -33,7 +36,7 @@ from pytest_muster.startup.templates import Source
 from pytest_muster.worker import messages
 
 _GANGS_KEPT = 2  # so that two sizes can alternate without a restart
-_PATIENCE = 600.0
+_PATIENCE = Patience(600.0, 600.0)
 
 
 class Embedded:
@@ -50,10 +53,11 @@ class Embedded:
             start="spawn" if settings.start == "spawn" else "preload",
         )  # fmt: skip
         self._launcher = launcher = Launcher(config, settings, self.say)
+        self._objects = objects = PluginObjects(config)
         self._fleet = ThisMachine(
             settings,
-            launcher.templates,
-            lambda: invocation_of(session, [], launcher.suite_environment),
+            launcher,
+            lambda: invocation.after_collection(session, objects, [], launcher.suite_environment),
         )
         self._plan = plan = Plan(session, settings, self._fleet.hosts, {})
         self._numbers = {item: test for test, item in enumerate(plan.items)}
@@ -64,26 +68,29 @@ class Embedded:
             if request.backend or (request.needs.isolated and not debugging)
         }
         self._results = Results(config, settings, plan, launcher, History(None, print))
+        self._results.publisher.is_inside_protocol = True
         self._engine: Engine | None = None
         self._stop: messages.StopRun | None = None
         if self._remote:
-            self._launcher.take_stock()
+            self._launcher.take_stock(session)
 
     def _start_engine(self) -> Engine:
         config, launcher = self._session.config, self._launcher
-        assigner = Assigner(config, self._settings, self._fleet.hosts, self._plan, launcher)
+        hosts = self._fleet.hosts
+        assigner = Assigner(self._settings, hosts, self._plan, launcher, Identities(config))
         assigner.thread_variables = threads.unclaimed(os.environ)
         origin = config.stash[keys.ORIGIN]
         origin.environment |= dict.fromkeys(assigner.thread_variables, "1")
         launcher.suite_environment |= dict.fromkeys(assigner.thread_variables, "1")
-        launcher.choose_modes(None, None)
-        launcher.prepare(self._session, {True})
         if self._settings.preload is None:
-            launcher.lessons = Lessons(self._session, None)
+            launcher.lessons = Lessons(None)
         return Engine(
             config, self._plan, self._fleet, launcher, assigner, self, patience=_PATIENCE,
             expects_more=True,
         )  # fmt: skip
+
+    def supervises(self, item: pytest.Item) -> bool:
+        return self._numbers.get(item) in self._remote
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -97,16 +104,20 @@ class Embedded:
         if test in self._plan.refusals:
             self._results.refuse(test)
             return True
+        if self._objects.is_inside_tests:
+            reason = f"{self._objects.shaping}, and cannot reach this test's own processes"
+            self.test_failed_to_start(test, f"{reason}\nhint: {invocation.HINT_FOR_OBJECTS}")
+            return True
         self._engine = engine = self._engine or self._start_engine()
         following = self._numbers.get(nextitem) if nextitem else None
         engine.expected_next = following if following in self._remote else None
         engine.submit([dataclasses.replace(self._plan.tasks[test], grouped=False, then=None)])
-        try:
-            engine.run(until=lambda: bool(self._stop) or test not in self._results.awaited)
-        except CannotStartError as error:
-            pytest.exit(f"workers cannot start: {error}", pytest.ExitCode.INTERNAL_ERROR)
+        engine.run(until=lambda: bool(self._stop) or test not in self._results.awaited)
+        if engine.cannot_start:
+            self.finish()
+            self.test_failed_to_start(test, f"its process cannot start: {engine.cannot_start}")
         if nextitem is None:
-            self._finish()
+            self.finish()
         if self._stop and self._stop.kind == "exit":
             pytest.exit(self._stop.reason, self._stop.exit_code)
         if self._stop:
@@ -125,23 +136,24 @@ class Embedded:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
-        return self._numbers.get(item) in self._remote or None
+        return self.supervises(item) or None
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
         try:
             result = yield
         except (self._session.Failed, self._session.Interrupted):
-            self._finish()
+            self.finish()
             raise
-        self._finish()  # inside pytest-cov's wrapper, which combines what the gangs saved
+        self.finish()  # inside pytest-cov's wrapper, which combines what the gangs saved
         return result
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         if engine := self._engine:
             self._engine = None
             engine.stop()
             engine.run()
+            self._fleet.gather_coverage()
 
     def test_began(self, execution: Execution) -> None:
         pass

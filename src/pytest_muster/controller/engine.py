@@ -14,7 +14,7 @@ from pytest_muster.compat.timeouts import Limit
 from pytest_muster.controller import endings
 from pytest_muster.controller.assignments import Assigner
 from pytest_muster.controller.audience import Audience
-from pytest_muster.controller.crew import Crew
+from pytest_muster.controller.crew import Crew, Patience
 from pytest_muster.controller.execution import Execution
 from pytest_muster.controller.fleet import CutOff, Fleet, Joined, Lost, Refused
 from pytest_muster.controller.plan import Plan
@@ -34,10 +34,6 @@ _NAP = 0.01
 _MOST_FALSE_STARTS = 3
 
 
-class CannotStartError(Exception):
-    """Workers die before they can run a test."""
-
-
 class Engine:
     def __init__(
         self,
@@ -48,13 +44,15 @@ class Engine:
         assigner: Assigner,
         audience: Audience,
         *,
-        patience: float,
+        patience: Patience,
         wait_for_nodes: float = 0.0,
         expects_more: bool = False,
     ) -> None:
-        """`patience` is how long a gang may take to start."""
         capacities = (host.capacity for host in fleet.hosts)
-        self.scheduler = Scheduler(*capacities, expects_more=expects_more)
+        self.scheduler = Scheduler(
+            *capacities, expects_more=expects_more, is_slow_to_collect=plan.is_slow_to_collect
+        )
+        self.cannot_start: str | None = None  # what became of the worker that showed this
         self.roster = Roster(fleet, plan, wait_for_nodes)
         self.expected_next: int | None = None  # whose fixtures a parked gang should keep
         self._config = config
@@ -131,9 +129,9 @@ class Engine:
                 post.crew.hear(rank, message)
             case orders.TakenBack(count):
                 self._handle(model.Recalled(post.number, count, monotonic()))
-            case messages.Stale(variables):
+            case messages.StaleModules(found, imports):
                 post.excused = True
-                self._launcher.avoid_stale(post.source, post.start.demand.shape, variables)
+                self._launcher.avoid_stale(post.source, post.start.demand.shape, found, imports)
             case messages.CannotJoin(reason):
                 post.cannot_join = post.cannot_join or f"rank {rank}: {reason}"
             case messages.OtherTests():
@@ -234,7 +232,9 @@ class Engine:
         crew = Crew(reins, views[0].gateway.id, names, bool(shape.backend), self, self._patience)
         views[0].name_machine(names)
         held = [model.Held()] * shape.ranks
-        self._posts.add(Post(start, crew, source, views, held, {*nodes}, {*nodes}))
+        post = Post(start, crew, source, views, held, {*nodes}, {*nodes})
+        post.collects_in_part = assignments[0].files is not None
+        self._posts.add(post)
         for node, assignment in zip(nodes, assignments, strict=True):
             self._fleet.obey(node, start.gang, orders.Start(source, assignment))
 
@@ -260,7 +260,8 @@ class Engine:
 
     def test_began(self, crew: Crew, execution: Execution) -> None:
         for node in crew.reins.ranks:
-            self._false_starts[node] = 0
+            if execution.test == self._posts[crew.reins.gang].first_test:
+                self._false_starts[node] = 0
             execution.shared |= self._posts.is_crowded(node)
         self._audience.test_began(execution)
 
@@ -272,6 +273,8 @@ class Engine:
         post = self._posts[crew.reins.gang]
         self._ended_lately += not post.start.demand.shape.backend
         finished = post.account_for(execution, self._fleet.hosts[post.start.berths[0].node], retire)
+        if stale := [each for run in execution.ranks if run.done for each in run.done.stale or ()]:
+            self._launcher.avoid_stale(post.source, post.start.demand.shape, stale)
         # The audience first: it may stop the run, and then nothing more should be handed out.
         self._audience.test_ended(execution, post.views, post.source)
         self._handle(finished)
@@ -316,6 +319,9 @@ class Engine:
                 post.crew.name, ending.headline, ending.evidence, after_test=True
             )
             return
+        if post.collects_in_part and not (post.faults or post.cannot_join or post.crew.overdue):
+            self._plan.may_collect_in_part = False  # A hook may insist on seeing every test.
+            return
         has_work = bool(self.scheduler.gangs[post.number].given)
         # Else a node that cannot load a conftest file would fail one test after another.
         is_the_nodes_fault = post.faults or (ending.is_usage_error and len(self.roster.living) > 1)
@@ -325,17 +331,43 @@ class Engine:
             reason = f"the ranks could not start: {post.cannot_join or ending.text}"
             self._handle(model.TaskFinished(post.number, retire=True, at=monotonic()))
             self._audience.test_failed_to_start(post.first_test, reason)
+        elif self._fleet.hosts[node].name:
+            self._false_start_on_node(post, node, ending)
+        else:
+            self._false_start_here(post, ending)
+
+    def _false_start_here(self, post: Post, ending: endings.Ending) -> None:
+        """No test has failed, so nothing is reported: tests run in another worker, or here."""
+        is_warm = bool(post.source.libraries.imports or post.source.learned)
+        if is_warm and not post.crew.overdue:
+            self._launcher.go_cold(ending.headline)
             return
+        self._false_starts[0] += 1
+        if post.crew.overdue or self._false_starts[0] >= _MOST_FALSE_STARTS:
+            self._give_up_on_workers(ending)
+        elif self._false_starts[0] == 1:
+            self._audience.say(f"{ending.headline}; starting another")
+
+    def _false_start_on_node(self, post: Post, node: int, ending: endings.Ending) -> None:
         self._false_starts[node] += 1
         if self._false_starts[node] == 1:
             self._audience.worker_failed(post.crew.name, ending.headline, ending.evidence)
         elif self._false_starts[node] >= _MOST_FALSE_STARTS and node in self.roster.living:
             self._dismiss(node, ending, is_reported=True)
 
+    def _give_up_on_workers(self, ending: endings.Ending) -> None:
+        """Tests that are running go on to their end."""
+        self.cannot_start = self.cannot_start or ending.text
+        self.stop()
+        for post in self._posts.at_work():
+            if not post.crew.is_ready:
+                post.crew.interrupt("")
+
     def _dismiss(self, node: int, ending: endings.Ending, is_reported: bool = False) -> None:
         """No worker can run a test on this node."""
         if len(self.roster.living) == 1:
-            raise CannotStartError(ending.text)
+            self._give_up_on_workers(ending)
+            return
         if not is_reported:
             self._audience.worker_failed("node", ending.headline, ending.evidence)
         self._audience.say(f"going on without node {self._fleet.hosts[node].name}")

@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 
 import pytest
 
+from pytest_muster.compat import coverage
 from pytest_muster.machine.gpus import GpuError, open_driver
 from pytest_muster.settings import Settings
-from pytest_muster.startup.templates import Templates
+from pytest_muster.startup.launcher import Launcher
 from pytest_muster.station.host import Host, survey
 from pytest_muster.station.orders import Order
 from pytest_muster.station.station import Station
@@ -55,7 +56,7 @@ class Fleet(Protocol):
 
 class ThisMachine:
     def __init__(
-        self, settings: Settings, templates: Templates, invocation: Callable[[], Invocation]
+        self, settings: Settings, launcher: Launcher, invocation: Callable[[], Invocation]
     ) -> None:
         try:
             driver = open_driver(os.environ)
@@ -65,7 +66,8 @@ class ThisMachine:
                 "hint: to run without GPUs, set CUDA_VISIBLE_DEVICES to nothing"
             ) from None
         self.hosts = [survey(driver, settings.cores, settings.slots, settings.memory)]
-        self._station = Station(self.hosts[0], driver, templates, invocation, _LEVEL_EVERY)
+        templates, early = launcher.templates, launcher.early
+        self._station = Station(self.hosts[0], driver, templates, invocation, _LEVEL_EVERY, early)
         self._supervisor = templates.supervisor
 
     def obey(self, node: int, gang: int, order: Order) -> None:
@@ -78,5 +80,10 @@ class ThisMachine:
     def dismiss(self, node: int) -> None:
         self.close()
 
+    def gather_coverage(self) -> None:
+        if self._supervisor.has_folder:
+            coverage.add_data_of_workers(self._supervisor.folder)
+
     def close(self) -> None:
+        self.gather_coverage()
         self._supervisor.close()

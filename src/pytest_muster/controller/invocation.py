@@ -1,46 +1,47 @@
-"""Tells workers that collect for themselves how the run was started, and what it found."""
+"""Tells workers how the run was started, and what the controller has collected."""
 
 from __future__ import annotations
 
-import inspect
 import sys
-from types import ModuleType
+from collections.abc import Sequence
 
 import pytest
 
-from pytest_muster.compat import pytest_internals
+from pytest_muster.compat import coverage, cpython
+from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.selection.prefix import bare_id
+from pytest_muster.worker import parameters
 from pytest_muster.worker.messages import Invocation
 
-_SHAPES_TESTS = frozenset({
-    "pytest_addoption", "pytest_collect_file", "pytest_fixture_setup", "pytest_generate_tests",
-    "pytest_pyfunc_call", "pytest_runtest_call", "pytest_runtest_setup", "pytest_runtest_teardown",
-})  # fmt: skip
+HINT_FOR_OBJECTS = "pass the name of a module to pytest.main, or move the plugin to a conftest file"
 
 
-def invocation_of(
-    session: pytest.Session, deselected: list[str], environment: dict[str, str]
-) -> Invocation:
-    given = session.config.invocation_params
-    plugins = [f"-p{name}" for plugin in given.plugins or () if (name := _name_to_load(plugin))]
-    tests = [bare_id(item) for item in session.items]
-    return Invocation([*plugins, *map(str, given.args)], sys.argv, tests, deselected, environment)
-
-
-def _name_to_load(plugin: object) -> str | None:
-    """For a plugin that was passed to `pytest.main`. None if tests run the same without it."""
-    if isinstance(plugin, str):
-        return plugin
-    members = (
-        vars(plugin) if isinstance(plugin, ModuleType) else dict(inspect.getmembers(type(plugin)))
+def before_collection(config: pytest.Config, objects: PluginObjects) -> Invocation:
+    plugins = [f"-p{name}" for name in objects.names]
+    main = cpython.namespace(sys.modules["__main__"])
+    file, name = main.get("__file__"), getattr(main.get("__spec__"), "name", None)
+    return Invocation(
+        arguments=[*plugins, *map(str, config.invocation_params.args)],
+        argv=sys.argv,
+        main=(file, name) if file else (pytest.__file__, "pytest.__main__"),
+        coverage=coverage.settings_of_coverage_run(config),
+        tests=[],
+        deselected=[],
+        parameters=[],
+        environment={},
+        is_partial=bool(objects.stay_here),  # One of them may have dropped tests without a word.
     )
-    if not any(
-        name in _SHAPES_TESTS or pytest_internals.is_fixture(members[name]) for name in members
-    ):
-        return None
-    if isinstance(plugin, ModuleType):
-        return plugin.__name__
-    raise pytest.UsageError(
-        f"the plugin object {type(plugin).__name__} cannot reach a worker that is not forked"
-        "\nhint: pass the name of a module to pytest.main, or move it to a conftest file"
+
+
+def after_collection(
+    session: pytest.Session,
+    objects: PluginObjects,
+    deselected: Sequence[pytest.Item],
+    environment: dict[str, str],
+) -> Invocation:
+    return before_collection(session.config, objects)._replace(
+        tests=list(map(bare_id, session.items)),
+        deselected=list(map(bare_id, deselected)),
+        parameters=parameters.describe([*session.items, *deselected]),
+        environment=environment,
     )

@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_muster.compat import pytest_internals, timeouts
+from pytest_muster.compat import ordering, pytest_internals, snapshots, timeouts
 from pytest_muster.controller.sizing import Learned, Sizer
 from pytest_muster.history.records import Profile
-from pytest_muster.scheduling.model import Task
+from pytest_muster.scheduling.model import StartGang, Task
 from pytest_muster.selection.keys import ORDER_IS_FIXED
 from pytest_muster.selection.prefix import bare_id, xdist_groups
 from pytest_muster.selection.requests import NOTHING, Request, Requests
 from pytest_muster.settings import Settings
+from pytest_muster.startup.inert_files import MANY_FILES
 from pytest_muster.startup.rules import missing_framework
 from pytest_muster.station.host import Host
 
@@ -66,7 +67,26 @@ class Plan:
         slots = sum(host.capacity.slots for host in hosts)
         self._is_one_group = settings.in_order or (keep_order and slots == 1)
         self._read_markers(session.config)
+        self.is_ordered_throughout = self._join_ordered_tests(session.config)
+        self.results_depended_on: dict[int, bool] = {}  # whether each such test has passed
+        # syrupy takes the tests that a worker did not collect for deleted ones.
+        self.may_collect_in_part = not snapshots.is_active(session.config)
+        self._paths: defaultdict[str, set[str]] = defaultdict(set)  # of each task's file
+        self._files_with_ranks: set[str] = set()
         self._make_tasks(profiles, keep_order)
+
+    @property
+    def is_slow_to_collect(self) -> bool:
+        """Whether a worker that replaces another should begin with only a few of the files."""
+        return self.may_collect_in_part and len(self._paths) >= MANY_FILES
+
+    def files_to_collect(self, start: StartGang) -> list[str] | None:
+        """None for the whole selection, which a retry needs so as not to lose a failure's cause."""
+        shape = start.demand.shape
+        files = start.files or (self._files_with_ranks if shape.backend else None)
+        if not (files and self.may_collect_in_part) or shape.retry or self.results_depended_on:
+            return None
+        return sorted(path for file in files for path in self._paths[file])
 
     def limit(self, test: int) -> timeouts.Limit:
         return self._limits.get(test, self.default_limit)
@@ -119,6 +139,13 @@ class Plan:
                 owner = item.getparent(pytest.Class) if self._settings.group == "class" else None
                 self._groups[test] = owner or item.path
 
+    def _join_ordered_tests(self, config: pytest.Config) -> bool:
+        """Add the groups that other plugins imply. Returns whether all tests are in one."""
+        implied = ordering.groups(config, self.items)
+        merged = {self._groups[test]: key for test, key in implied.items() if test in self._groups}
+        self._groups = implied | {test: merged.get(key, key) for test, key in self._groups.items()}
+        return ordering.is_whole_selection(implied.get(0))
+
     def _make_tasks(self, profiles: Mapping[str, Profile], keep_order: bool) -> None:
         known = {
             test: profiles.get(bare_id(self.items[test]), _NO_PROFILE) for test in self.requests
@@ -132,24 +159,36 @@ class Plan:
         for group in members.values():
             # One lease for a whole group, so that it stays in one process.
             sizes = _largest([learned[test] for test in group]) if learned else Learned()
-            for test in group:
+            demands = [demand_for(self.requests[test], sizes) for test in group]
+            # A process that has waited for the rest of its group would not know their results.
+            is_split = len(set(demands)) > 1 and any(map(self._is_depended_on, group))
+            for test, demand in zip(group, demands, strict=True):
                 item, request = self.items[test], self.requests[test]
+                file = bare_id(item).partition("::")[0]
+                self._paths[file].add(str(item.path))
+                if request.backend:
+                    self._files_with_ranks.add(file)
                 earlier, scopes = scopes, _scopes(item)
                 self.tasks[test] = Task(
                     test,
-                    demand_for(request, sizes),
+                    demand,
                     0.0 if keep_order else known[test].duration,
                     known[test].setup_duration,
-                    neighbourhood=item.location[0],
+                    neighbourhood=file,
                     bond=_shared(earlier, scopes),
                     grouped=test != group[0],
-                    isolation=self._isolation(test, request),
+                    isolation=self._isolation(
+                        test, request, ("group", group[0]) if is_split else None
+                    ),
                 )
 
-    def _isolation(self, test: int, request: Request) -> object:
+    def _is_depended_on(self, test: int) -> bool:
+        return ordering.is_depended_on(self.items[test])
+
+    def _isolation(self, test: int, request: Request, otherwise: object) -> object:
         if request.needs.isolated or self._settings.isolate == "test":
             return test
-        return self.items[test].path if self._settings.isolate == "file" else None
+        return self.items[test].path if self._settings.isolate == "file" else otherwise
 
     def _learn(self, profiles: dict[int, Profile]) -> dict[int, Learned]:
         sizer = self._sizer

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import sys
 from collections.abc import Sequence
 
@@ -10,13 +9,17 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat import xdist
-from pytest_muster.controller.assignments import Assigner
+from pytest_muster.compat.plugin_objects import PluginObjects
+from pytest_muster.controller import invocation
+from pytest_muster.controller.assignments import Assigner, early_assignment
+from pytest_muster.controller.crew import Patience
 from pytest_muster.controller.engine import Engine
 from pytest_muster.controller.fleet import Fleet, ThisMachine
-from pytest_muster.controller.invocation import invocation_of
+from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.results import Results, Tally
 from pytest_muster.controller.run import Run
+from pytest_muster.frameworks import runtimes
 from pytest_muster.history import records
 from pytest_muster.history.recorder import History
 from pytest_muster.history.resume import NEEDS_HISTORY, why_not_resumable
@@ -25,16 +28,17 @@ from pytest_muster.reports.terminal import Terminal
 from pytest_muster.selection.keys import SUITE_PROPERTIES
 from pytest_muster.selection.prefix import bare_id, prefix
 from pytest_muster.settings import Settings
-from pytest_muster.startup import imports, rules
-from pytest_muster.startup.garbage import GarbageTruce
-from pytest_muster.startup.hazards import TOO_LATE, HazardWatch
+from pytest_muster.startup import insulation, program, rules
+from pytest_muster.startup.fork_mode import ForkWatch
+from pytest_muster.startup.inert_files import InertFiles
 from pytest_muster.startup.launcher import Launcher
 from pytest_muster.startup.lessons import Lessons
+from pytest_muster.startup.warm_start import WarmStart
 from pytest_muster.station.host import Host, describe, gpu_model, gpu_sizes
 from pytest_muster.wording import counted
 from pytest_muster.worker.messages import Invocation
 
-_LEAST_PATIENCE = 120.0
+_LEAST_TO_START, _LEAST_TO_LOAD = 120.0, 20.0
 
 
 class Controller:
@@ -49,37 +53,34 @@ class Controller:
         self._terminal: Terminal | None = None
         self._run: Run | None = None
         self._tally = Tally()
-        self._deselected: list[str] = []
+        self._deselected: list[pytest.Item] = []
         self._history = config.stash[keys.HISTORY] = History(settings.history, self._say)
         self._libraries_came_first = "numpy" in sys.modules or "torch" in sys.modules
+        is_restartable = settings.mode == "preload" and program.is_pytest_itself()
+        environment = config.stash[keys.ORIGIN].environment
+        restart = program.Restart(config, environment) if is_restartable else None
         self._thread_variables = rules.set_variables(config, settings.threads)
-
-        self._launcher = Launcher(config, settings, self._say)
+        self._objects = PluginObjects(config)
+        self._identities = Identities(config)
+        self._inert_files = InertFiles()
+        self._launcher = launcher = Launcher(config, settings, self._say)
         self._cluster = None
+        self._warm_start: WarmStart | None = None
+        self._fork_watch = ForkWatch(config) if settings.mode == "fork" else None
+        insulation.insulate()
         if settings.cluster:
             from pytest_muster.cluster.fleet import Cluster
 
             self._cluster = Cluster(config, settings, self._say_now)
-        remembered = settings.start == "auto" and self._history.recall("start") == "preload"
-        if not self._cluster and (remembered or settings.start == "preload"):
-            self._launcher.begin_preloading()
-        self._truce = GarbageTruce()
-        self._spy = imports.Spy(self._launcher.note_import)
-        self._watch = HazardWatch(config, self._fork_ruled_out)
-        config.add_cleanup(self._stop_watching)
-        config.pluginmanager.register(self._watch)
-        if is_late:
-            self._watch.found("a conftest file", TOO_LATE)
-        config.pluginmanager.register(self._truce)
-
-    def _fork_ruled_out(self) -> None:
-        if self._settings.start == "auto":
-            self._launcher.begin_preloading()
-
-    def _stop_watching(self) -> None:
-        self._spy.stop()
-        self._watch.stop()
-        self._truce.end()
+            launcher.libraries.watch()
+        elif settings.mode == "preload" and not self._objects.shaping:
+            self._warm_start = WarmStart(config, launcher, self._history, restart)
+            self._warm_start.begin(may_fork=not is_late)
+        if is_late:  # The conftest files have made their imports unseen.
+            launcher.libraries.stop_watching()
+            launcher.libraries.log = None
+        config.add_cleanup(launcher.libraries.stop_watching)
+        config.pluginmanager.register(self._inert_files)
 
     def _say(self, text: str) -> None:
         if self._terminal:
@@ -97,71 +98,116 @@ class Controller:
         xdist.pose_as_controller(session.config)
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._deselected += map(bare_id, items)
+        self._deselected += items
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        """Start the workers that the last such run began with, so that all collect at once."""
+        config, launcher, warm = self._config, self._launcher, self._warm_start
+        if warm and warm.last.workers and not xdist.suite_configures_nodes(config):
+            folder = launcher.templates.supervisor.folder
+            invocation.before_collection(config, self._objects).save(folder)
+            for worker in warm.last.workers:
+                assignment = early_assignment(worker, self._identities, self._settings.slots)
+                launcher.early.start(warm.source, assignment)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        launcher, warm = self._launcher, self._warm_start
+        launcher.libraries.stop_watching()
+        goes_on = not session.testsfailed or self._config.option.continue_on_collection_errors
+        # A worker that is not yet leased must not hold a GPU's memory.
+        can_start_early = not (session.testsfailed or runtimes.started() == "CUDA")
+        can_start_early &= not xdist.suite_configures_nodes(self._config)
+        launcher.take_stock(session)
+        if warm:
+            warm.conclude(has_errors=bool(session.testsfailed))
+        try:
+            # pytest's own loop says why there is nothing to run.
+            return self._run_tests(session) if session.items and goes_on else None
+        finally:
+            launcher.early.dismiss()
+            if warm:
+                warm.remember(can_start_early=can_start_early and not self._ran_here)
+            if launcher.lessons:
+                self._history.remember("preload", launcher.lessons.to_remember())
+
+    @property
+    def _ran_here(self) -> bool:
+        return self._run is not None and self._run.runs_here
+
+    def _run_tests(self, session: pytest.Session) -> bool:
         config, settings, launcher = self._config, self._settings, self._launcher
-        self._spy.stop()
-        self._watch.conclude()
-        self._stop_watching()
-        if not session.items or (
-            session.testsfailed and not config.option.continue_on_collection_errors
-        ):
-            return None  # pytest's own loop says so
-        launcher.choose_modes(self._watch.hazard, self._watch.hazard_for_ranks)
-        launcher.take_stock()
+        own_time = monotonic() - self._began
+        random_state = self._fork_watch.conclude() if self._fork_watch else None
+        without_workers = self._reason_against_workers()
         fleet = self._muster(session)
         hosts = fleet.hosts
         plan = Plan(session, settings, hosts, self._history.profiles(gpu_model(hosts)))
         unfinished = self._run_to_resume(session)
-        kinds = {bool(request.backend) for request in plan.requests.values()}
-        assigner = self._assigner(hosts, plan)
-        if not self._cluster:
-            launcher.prepare(session, kinds)
-        self._recall_lessons(session, plan)
+        assigner = self._assigner(hosts, plan, random_state)
+        if self._fork_watch:
+            launcher.templates.fork_session(session, self._fork_watch.preloader)
+        self._recall_lessons(plan)
 
         self._terminal = terminal = Terminal(config, len(session.items))
-        self._introduce(terminal, hosts, kinds)
-        self._record_start(session, hosts, kinds, unfinished)
+        self._introduce(terminal, hosts, plan)
+        self._record_start(session, hosts, unfinished)
         results = Results(config, settings, plan, launcher, self._history)
         self._tally = results.tally
-        self._run = run = Run(session, plan, results, terminal, self._history)
+        self._run = run = Run(
+            session, plan, results, terminal, self._history, is_cluster=bool(self._cluster)
+        )
         if unfinished:
             run.replay(unfinished)
-        patience = max(_LEAST_PATIENCE, 10 * (monotonic() - self._began))
+        # Workers that outnumber the cores load the suite that much more slowly.
+        usual = 10 * own_time * max(1, settings.slots / settings.cores)
+        to_start = max(_LEAST_TO_START, usual)
+        patience = Patience(to_start, to_start if self._cluster else max(_LEAST_TO_LOAD, usual))
         xdist.call_hook(config, "pytest_xdist_setupnodes", config=config, specs=[])
         engine = Engine(
             config, plan, fleet, launcher, assigner, run, patience=patience,
             wait_for_nodes=settings.cluster.wait if settings.cluster else 0,
         )  # fmt: skip
         try:
-            run.drive(engine)
+            run.drive(engine, without_workers=without_workers)
         finally:
+            launcher.early.dismiss()
             fleet.close()
-            self._remember()
         if settings.flaky_fails:
             session.testsfailed += len(self._tally.flaky)
         return True
 
+    def _reason_against_workers(self) -> str | None:
+        if self._fork_watch or not self._objects.shaping:
+            return None
+        reason = f"{self._objects.shaping}, and cannot reach a worker"
+        reason += f"\nhint: {invocation.HINT_FOR_OBJECTS}"
+        if self._cluster:
+            raise pytest.UsageError(reason)
+        return reason
+
     def _muster(self, session: pytest.Session) -> Fleet:
         launcher = self._launcher
 
-        def invocation() -> Invocation:
-            return invocation_of(session, self._deselected, launcher.suite_environment)
+        def describe_run() -> Invocation:
+            environment = launcher.suite_environment
+            return invocation.after_collection(
+                session, self._objects, self._deselected, environment
+            )
 
         if self._cluster is None:
-            return ThisMachine(self._settings, launcher.templates, invocation)
-        libraries = launcher.libraries(session) if self._settings.start == "preload" else None
-        self._cluster.assemble(invocation(), libraries, launcher.hash_seed)
+            return ThisMachine(self._settings, launcher, describe_run)
+        self._cluster.assemble(describe_run(), launcher.library_order(), launcher.hash_seed)
         return self._cluster
 
-    def _assigner(self, hosts: list[Host], plan: Plan) -> Assigner:
-        assigner = Assigner(self._config, self._settings, hosts, plan, self._launcher)
+    def _assigner(self, hosts: list[Host], plan: Plan, random_state: object) -> Assigner:
+        assigner = Assigner(self._settings, hosts, plan, self._launcher, self._identities)
         assigner.thread_variables = self._thread_variables
         assigner.libraries_came_first = self._libraries_came_first
-        assigner.random_state = random.getstate() if self._watch.seeded_random else None
+        assigner.random_state = random_state
         assigner.shared_temp = self._cluster.shared_temp if self._cluster else None
+        assigner.inert_files = self._inert_files
         return assigner
 
     def _run_to_resume(self, session: pytest.Session) -> records.Run | None:
@@ -177,10 +223,10 @@ class Controller:
             raise pytest.UsageError(f"--muster-resume: {reason}")
         return run
 
-    def _recall_lessons(self, session: pytest.Session, plan: Plan) -> None:
+    def _recall_lessons(self, plan: Plan) -> None:
         if self._settings.preload is not None:
             return
-        self._launcher.lessons = lessons = Lessons(session, self._history.recall("preload"))
+        self._launcher.lessons = lessons = Lessons(self._history.recall("preload"))
         # Workers that last the whole run import side by side, as soon as a template could.
         often_started = [
             task
@@ -192,29 +238,24 @@ class Controller:
             lessons.learn("", [("torch", True), ("torch.distributed", True)])
         lessons.recall_for({task.neighbourhood: None for task in often_started})
 
-    def _introduce(self, terminal: Terminal, hosts: list[Host], kinds: set[bool]) -> None:
-        modes, watch = self._launcher.modes, self._watch
-        line = f"{describe(hosts)}; workers start by {modes[False]}"
+    def _introduce(self, terminal: Terminal, hosts: list[Host], plan: Plan) -> None:
+        line = f"{describe(hosts)}; workers start by {self._launcher.mode}"
         if self._cluster:
             line = f"{counted(len(hosts), 'node')} with {line}"
-        hazard = watch.hazard or (watch.hazard_for_ranks if True in kinds else None)
-        if modes[True] != modes[False] and True in kinds:
-            line += f" and ranks by {modes[True]}"
-        if hazard and self._settings.start == "auto":
-            line += f", because {hazard}"
-        elif hazard and self._settings.start == "fork":
-            line += f" as asked, although {hazard}"
-        else:
-            hazard = None
-        for note in ([line] if hazard or self._config.get_verbosity() >= 0 else []) + self._notes:
+        if hazard := self._fork_watch and self._fork_watch.hazard:
+            line += f" as asked, although {' '.join(hazard)}"
+        is_quiet = self._config.get_verbosity() < 0
+        notes = [line] if hazard or not is_quiet else []
+        if plan.is_ordered_throughout and not is_quiet:
+            notes.append(
+                "all tests run in one worker, because pytest-order numbers some; "
+                "with --order-scope=module, files run side by side"
+            )
+        for note in notes + self._notes:
             terminal.say(note)
 
     def _record_start(
-        self,
-        session: pytest.Session,
-        hosts: list[Host],
-        kinds: set[bool],
-        unfinished: records.Run | None,
+        self, session: pytest.Session, hosts: list[Host], unfinished: records.Run | None
     ) -> None:
         config, slots = self._config, sum(host.capacity.slots for host in hosts)
         if unfinished:
@@ -225,17 +266,11 @@ class Controller:
             root=config.rootpath,
             arguments=config.invocation_params.args,
             prefix=prefix(config),
-            start_mode=self._launcher.modes[kinds == {True}],
+            start_mode=self._launcher.mode,
             slots=slots,
             properties=config.stash.get(SUITE_PROPERTIES, {}),
             gpus=gpu_sizes(hosts),
         )
-
-    def _remember(self) -> None:
-        if self._settings.start == "auto":
-            self._history.remember("start", self._launcher.modes[False])
-        if self._launcher.lessons:
-            self._history.remember("preload", self._launcher.lessons.to_remember())
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         tally, lines = self._tally, []

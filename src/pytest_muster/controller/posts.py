@@ -26,6 +26,7 @@ class Post:
     occupied: set[int]  # nodes that still have its processes
     unvacated: set[int]  # nodes that may still have its GPU memory
     first_test: int | None = None
+    collects_in_part: bool = False
     excused: bool = False  # its end needs no report
     cannot_join: str = ""
     faults: dict[int, Fault] = field(default_factory=dict)  # of nodes that never forked it

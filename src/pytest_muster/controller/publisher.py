@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import warnings
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,7 @@ from xml.etree.ElementTree import Element
 
 import pytest
 
-from pytest_muster.compat import junit, pytest_internals
+from pytest_muster.compat import benchmarks, junit, plugins, pytest_internals
 from pytest_muster.compat.node_ids import add_suite_properties
 from pytest_muster.controller.evidence import Explained
 from pytest_muster.controller.reports import Reports, Sections, make_report
@@ -21,8 +22,9 @@ from pytest_muster.worker.messages import Recorded, Warned
 
 
 @functools.cache
-def _category(module: str, name: str, base: Any) -> type[Warning]:
+def _category(module: str, name: str, built_in: str) -> type[Warning]:
     # A likeness, because importing the real class could start a framework here.
+    base: Any = getattr(builtins, built_in, Warning)
     likeness: type[Warning] = type(name, (base,), {"__module__": module})
     return base if name == base.__name__ else likeness
 
@@ -35,14 +37,23 @@ def excuse_if_unstable(item: pytest.Item, reports: Reports) -> None:
 
 class Publisher:
     def __init__(self, config: pytest.Config) -> None:
+        self.is_inside_protocol = False  # whether pytest's own loop has called that hook here
         self._config = config
+        self._observers = plugins.Observers(config)
         self._attributes: dict[str, list[tuple[str, str]]] = {}
         self._properties: set[tuple[str, str]] = set()
         self._failed_workers = 0
 
     def test(self, item: pytest.Item, reports: Reports, extra: Sequence[Element] = ()) -> None:
-        hook = self._config.hook
+        benchmarks.receive(self._config, reports[-1])
         pytest_internals.compact(item, reports)
+        if self._observers and not self.is_inside_protocol:
+            self._observers.around(item, lambda: self._call_hooks(item, reports, extra))
+        else:
+            self._call_hooks(item, reports, extra)
+
+    def _call_hooks(self, item: pytest.Item, reports: Reports, extra: Sequence[Element]) -> None:
+        hook = self._config.hook
         hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         for report in reports:
             if report is reports[-1] and (extra or item.nodeid in self._attributes):
@@ -50,6 +61,8 @@ class Publisher:
                     self._config, report, extra, self._attributes.pop(item.nodeid, ())
                 )
             hook.pytest_runtest_logreport(report=report)
+            if report.failed and self._observers:
+                self._observers.tell_of_failure(item, report)
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def not_run(self, item: pytest.Item, result: Element) -> None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
-from pytest_muster.compat import reruns, xdist
+from pytest_muster.compat import ordering, reruns, xdist
 from pytest_muster.controller.attempts import attempt_of, reports_of
 from pytest_muster.controller.execution import Execution
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.publisher import Publisher, excuse_if_unstable
-from pytest_muster.controller.reports import Reports, without_running
+from pytest_muster.controller.reports import Reports, complete, without_running
 from pytest_muster.controller.verdicts import Verdict, judge
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import NODE, Attempt
@@ -25,7 +25,7 @@ from pytest_muster.settings import Settings
 from pytest_muster.startup.launcher import Launcher
 from pytest_muster.startup.templates import Source
 
-# How a test fails when it relies on being the first to import a module.
+# A learned module appears together with those that were learned before it, which a test may notice.
 _FIRST_IMPORT = re.compile(r"sys\.modules|DID NOT WARN")
 
 
@@ -107,11 +107,13 @@ class Results:
             last.user_properties = [*last.user_properties, (NODE, execution.nodes)]
         for run in execution.ranks:
             if run.done and run.done.imported and self._launcher.lessons:
-                self._launcher.lessons.learn(item.location[0], run.done.imported)
+                self._launcher.lessons.learn(
+                    self._plan.tasks[test].neighbourhood, run.done.imported
+                )
+        if _is_void(execution, verdict, source):
+            return self._plan.again(test, alone=False) if self.may_retry else None
         warned = [each for run in execution.ranks if run.done for each in run.done.warnings]
         self.publisher.warnings(warned if len(execution.ranks) == 1 else dict.fromkeys(warned))
-        if source.learned and self._blame_preloading(execution, verdict):
-            return self._plan.again(test, alone=False) if self.may_retry else None
         return self.settle(test, verdict, execution)
 
     def settle(
@@ -134,6 +136,15 @@ class Results:
         self.on_verdict(item, attempt, False)
         return self._plan.again(test, alone=True)
 
+    def ran_here(self, test: int, reports: Reports) -> None:
+        """Record a test that has run in this process, and whose reports pytest has published."""
+        item = self._plan.items[test]
+        attempt = attempt_of(item, Verdict(reports or complete(item, [])), None)
+        attempt.number, attempt.final = len(self._earlier.pop(test, ())) + 1, True
+        self._history.record(attempt)
+        self.awaited.discard(test)
+        self.on_verdict(item, attempt, False)
+
     def conclude(self, reason: str) -> None:
         """The run is over. Account for each test that has no verdict."""
         for test in sorted(self.awaited):
@@ -153,6 +164,8 @@ class Results:
         if earlier and passed:
             (self.tally.flaky if is_flaky else self.tally.contention).append(item.nodeid)
         self.awaited.discard(test)
+        if ordering.is_depended_on(item):
+            self._plan.results_depended_on[test] = attempt.outcome in ("passed", "xpassed")
         self.before_publishing(reports)
         self.on_verdict(item, attempt, is_flaky)
         self.publisher.test(
@@ -172,14 +185,12 @@ class Results:
             allowed = max(allowed, reruns.allowed(self._plan.items[execution.test]))
         return len(causes) - causes.count("contention") < allowed
 
-    def _blame_preloading(self, execution: Execution, verdict: Verdict) -> bool:
-        """Whether a failure may come of modules that the test expected to import for itself."""
-        failures = [report for report in verdict.reports if report.failed]
-        if not failures or execution.was_cut_short:
-            return False
-        missed: Any = [run.done and run.done.missed_variables for run in execution.ranks]
-        if not (any(missed) or _FIRST_IMPORT.search(failures[0].longreprtext)):
-            return False
-        name = self._plan.items[execution.test].nodeid
-        self._launcher.unlearn_all(f"{name} may rely on importing them itself")
+
+def _is_void(execution: Execution, verdict: Verdict, source: Source) -> bool:
+    """Whether modules that were imported ahead may have decided the result."""
+    if execution.was_cut_short:
+        return False
+    if any(run.done and run.done.stale for run in execution.ranks):
         return True
+    failure = next((report for report in verdict.reports if report.failed), None)
+    return bool(source.learned and failure and _FIRST_IMPORT.search(failure.longreprtext))

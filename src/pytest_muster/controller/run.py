@@ -13,8 +13,9 @@ from types import FrameType
 import pytest
 
 from pytest_muster.compat import xdist
-from pytest_muster.controller.engine import CannotStartError, Engine
+from pytest_muster.controller.engine import Engine
 from pytest_muster.controller.execution import Alarm, Execution
+from pytest_muster.controller.in_process import InProcess
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.reports import Sections, failed_in_call, without_running
 from pytest_muster.controller.results import Results
@@ -32,6 +33,11 @@ _SLOW = 30.0
 _FLUSH_EVERY = 0.25
 _MOST_DEATHS = 3
 _FREEZE_EVERY = 500  # verdicts
+_CANNOT_LOAD_TWICE = (
+    "a worker cannot load the suite, although this process has\n"
+    "hint: a suite whose start takes a fixed port, a lock or a file of a fixed name cannot start "
+    "twice; take that in a session fixture, with port 0 or the fixture worker_id in its name"
+)
 _WORDS = {"xfailed": "XFAIL", "xpassed": "XPASS", "crash": "CRASHED", "timeout": "TIMEOUT"}
 
 
@@ -45,7 +51,10 @@ class Run:
         results: Results,
         terminal: Terminal,
         history: History,
+        *,
+        is_cluster: bool,
     ) -> None:
+        self._is_cluster = is_cluster
         self.is_complete = False
         self._session = session
         self._plan = plan
@@ -57,6 +66,7 @@ class Run:
         self._stopping: messages.StopRun | None = None
         self._cut_short: list[str] = []
         self._flushed = 0.0
+        self.runs_here = False
         self._unexpected: set[str] = set()
         self._deaths: defaultdict[int, list[str]] = defaultdict(list)  # of each test's nodes
         results.on_verdict = self._show
@@ -69,24 +79,19 @@ class Run:
         for test, item in enumerate(self._plan.items):
             self._results.replay(test, by_test.pop(bare_id(item), []))
 
-    def drive(self, engine: Engine) -> None:
-        """Run every test that has no verdict. Ends as pytest's own loop would."""
+    def drive(self, engine: Engine, *, without_workers: str | None = None) -> None:
+        """Run every test that has no verdict. Ends as pytest's own loop would.
+
+        `without_workers` is a reason to run the tests in this process.
+        """
         self._engine = engine
         results, session = self._results, self._session
         for test in sorted(self._plan.refusals.keys() & results.awaited):
             results.refuse(test)
-        tasks = [results.first_task(test) for test in self._plan.tasks if test in results.awaited]
         try:
-            with self._catching_signals():
-                if tasks and not (session.shouldfail or session.shouldstop):
-                    engine.submit(tasks)
-                engine.run(until=lambda: bool(self._signals))
-                if self._signals:
-                    self._interrupt(engine)
-        except CannotStartError as error:
-            self._stopping = messages.StopRun(
-                "exit", f"workers cannot start: {error}", pytest.ExitCode.INTERNAL_ERROR
-            )
+            without_workers = without_workers or self._run_in_workers(engine)
+            if without_workers and results.awaited:
+                self._run_here(without_workers)
         finally:
             self._terminal.clear()
             self._history.flush(self._cut_short)
@@ -104,6 +109,35 @@ class Run:
             raise session.Failed(session.shouldfail)
         if session.shouldstop or results.tally.not_run:
             raise session.Interrupted(session.shouldstop or "some tests did not run")
+
+    def _run_in_workers(self, engine: Engine) -> str | None:
+        """Returns why the rest has to run in this process, if it has."""
+        results, session = self._results, self._session
+        tasks = [results.first_task(test) for test in self._plan.tasks if test in results.awaited]
+        with self._catching_signals():
+            if tasks and not (session.shouldfail or session.shouldstop):
+                engine.submit(tasks)
+            engine.run(until=lambda: bool(self._signals))
+            if self._signals:
+                self._interrupt(engine)
+        if engine.cannot_start is None or self._stopping:
+            return None
+        if self._is_cluster:  # This machine may lack all that the tests need.
+            reason = f"workers cannot start: {engine.cannot_start}"
+            self._stopping = messages.StopRun("exit", reason, pytest.ExitCode.INTERNAL_ERROR)
+            return None
+        self._terminal.say(engine.cannot_start.rstrip())
+        return _CANNOT_LOAD_TWICE
+
+    def _run_here(self, reason: str) -> None:
+        self.runs_here = True
+        self._terminal.say(f"tests run in this process, one by one, because {reason}")
+        try:
+            InProcess(self._session, self._plan, self._results, self._history).run()
+        except pytest.exit.Exception as stop:
+            self._stopping = messages.StopRun("exit", stop.msg, stop.returncode)
+        except KeyboardInterrupt:
+            self._stopping = messages.StopRun("interrupt", "the run was interrupted")
 
     def _interrupt(self, engine: Engine) -> None:
         reason = f"the run received {self._signals[0]}"
@@ -143,7 +177,7 @@ class Run:
             detail = shared if attempt.cause == "contention" else attempt.message
             self._terminal.retry(attempt.duration, name, detail)
             return
-        if len(self._results.awaited) % _FREEZE_EVERY == 1:
+        if len(self._results.awaited) % _FREEZE_EVERY == 1 and not self.runs_here:
             # pytest keeps every report, and each full collection would go through them all again.
             gc.collect()
             gc.freeze()

@@ -1,4 +1,4 @@
-"""Loads the suite to see what a run would do, and once more where a hazard's line is unknown."""
+"""Loads the suite to see what a run would do."""
 
 from __future__ import annotations
 
@@ -13,13 +13,18 @@ from pytest_muster import keys, options
 from pytest_muster.compat import pytest_internals, xdist
 from pytest_muster.doctor import apart, dry_run, equipment
 from pytest_muster.doctor.findings import Findings, Obstacle, Problem, Start
-from pytest_muster.doctor.rehearsal import Rehearsal, Role
+from pytest_muster.doctor.rehearsal import Rehearsal
 from pytest_muster.doctor.stopwatch import Stopwatch
 from pytest_muster.processes import tree
 from pytest_muster.selection.requests import Request, Requests
-from pytest_muster.startup import imports, rules
+from pytest_muster.settings import Settings
+from pytest_muster.startup import rules
+from pytest_muster.startup.fork_mode import ForkWatch
+from pytest_muster.startup.launcher import Launcher
 
-_LEAST_PATIENCE = 120.0
+_FIX_FOR_FORK = "move that into a fixture, or leave out --muster-start=fork"
+_FIX_FOR_LIBRARY = "none is needed; to save its time, import it only in the tests that use it"
+_FIX_FOR_WORKERS = "take ports, locks and files of fixed names in a session fixture"
 _LINES_SHOWN = 25
 
 
@@ -33,18 +38,7 @@ def examine(arguments: Sequence[str], folder: Path) -> Findings:
         hint = "hint: to run without GPUs, set CUDA_VISIBLE_DEVICES to nothing"
         message = f"the GPU driver does not work: {error}"
         findings.problems.append(Problem(message, pytest.ExitCode.USAGE_ERROR, [hint]))
-    if (start := findings.start) and findings.collection:
-        hazards = [each for each in start.obstacles if each.rules_out == "fork"]
-        if not all(each.source for each in hazards):
-            trace = functools.partial(_trace, arguments, folder, start.ranks is not None)
-            patience = _patience(findings.collection.seconds)
-            if traced := apart.Call(trace, keys.Origin(), folder, patience=patience).told:
-                start.obstacles[: len(hazards)] = traced
     return findings
-
-
-def _patience(seconds_to_collect: float) -> float:
-    return max(_LEAST_PATIENCE, 10 * seconds_to_collect)
 
 
 def _early_end(call: apart.Call[Findings]) -> Problem:
@@ -60,35 +54,41 @@ def _early_end(call: apart.Call[Findings]) -> Problem:
 
 
 def _look(arguments: Sequence[str], folder: Path, tell: Callable[[Findings], None]) -> int:
-    examiner = _Examiner(arguments, folder, tell)
+    examiner = _Examiner(tell)
     return dry_run.load(arguments, folder, examiner, examiner.stopwatch)
 
 
-def _trace(
-    arguments: Sequence[str], folder: Path, with_ranks: bool, tell: Callable[[list[Obstacle]], None]
-) -> int:
-    """Apart from the first look, whose times tracing would spoil."""
+class _Examiner:
+    """A plugin that does what the controller does while a suite loads."""
 
-    class Tracing(dry_run.StandIn):
-        def begin(self, config: pytest.Config) -> None:
-            super().begin(config)
-            self.sleuth.trace()
-
-        def collected(self, session: pytest.Session) -> None:
-            tell(self.sleuth.obstacles(with_ranks=with_ranks))
-
-    return dry_run.load(arguments, folder, Tracing())
-
-
-class _Examiner(dry_run.StandIn):
-    def __init__(self, arguments: Sequence[str], folder: Path, tell: Callable[[Findings], None]):
-        super().__init__()
+    def __init__(self, tell: Callable[[Findings], None]) -> None:
         self.stopwatch = Stopwatch()
-        self._arguments = arguments
-        self._folder = folder
         self._tell = tell
         self._errors: list[pytest.CollectReport] = []
         self._has_debugger = False
+        self._has_begun = False
+
+    def _begin(self, config: pytest.Config) -> None:
+        self._has_begun = True
+        self._settings = Settings.read(config)
+        rules.set_variables(config, self._settings.threads)
+        self._launcher = Launcher(config, self._settings, lambda text: None)
+        self._fork_watch = ForkWatch(config) if self._settings.mode == "fork" else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        if keys.ORIGIN in early_config.stash:
+            self._begin(early_config)
+            self._launcher.libraries.watch()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> None:
+        if not self._has_begun:  # A conftest file has loaded muster.
+            self._begin(config)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        xdist.pose_as_controller(session.config)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_load_initial_conftests")
     def pytest_before_options_are_overruled(self, early_config: pytest.Config) -> Generator[None]:
@@ -104,59 +104,49 @@ class _Examiner(dry_run.StandIn):
         if report.failed:
             self._errors.append(report)
 
-    def collected(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._launcher.libraries.stop_watching()
         config, collection = session.config, self.stopwatch.read(session)
         added = [name for backends in config.hook.pytest_muster_backends() for name in backends]
-        findings = Findings(equipment.survey(self.settings, added), None, collection)
+        findings = Findings(equipment.survey(self._settings, added), None, collection)
         findings.problems += _collection_problems(session, self._errors)
         requests, refusals = _requests(session)
         findings.problems += refusals
         self._tell(findings)
-        findings.start = self._start(session, requests, _patience(collection.seconds))
+        findings.start = self._start(session, list(requests.values()), collection.seconds)
         self._tell(findings)
+        return True
 
-    def _start(
-        self, session: pytest.Session, requests: dict[pytest.Item, Request], patience: float
-    ) -> Start:
-        config, settings, sleuth = session.config, self.settings, self.sleuth
+    def _start(self, session: pytest.Session, requests: list[Request], seconds: float) -> Start:
+        config, settings, launcher = session.config, self._settings, self._launcher
         if xdist.distribution(config)[0] == 0 or self._has_debugger:
             return Start(settings.start, None, None, [])
-        roles = self._roles(requests)
-        hazards = sleuth.first(for_ranks=False), sleuth.first(for_ranks=True)
-        modes = rules.choose_modes(settings.start, *hazards)
-        obstacles = sleuth.obstacles(with_ranks=True in roles)
-        libraries = self._libraries(session, was_streamed=modes[False] == "preload")
-        rehearsal = Rehearsal(config, self._arguments, libraries, self._folder, patience)
-        for kind, role in roles.items():
-            if modes[kind] == "preload" and libraries and (obstacle := rehearsal.obstacle(role)):
-                obstacles.append(obstacle)
-                affected = [kind] if obstacle.deed.startswith("reads ") else list(modes)
-                modes |= {each: "spawn" for each in affected if modes[each] == "preload"}
-        ranks = modes[True] if True in roles else None
-        return Start(settings.start, modes[False], ranks, obstacles, bool(settings.cluster))
-
-    def _roles(self, requests: dict[pytest.Item, Request]) -> dict[bool, Role]:
-        """For each kind of gang that the suite needs, by whether it has a back end."""
-        slots, roles = self.settings.slots, {}
-        lane = min(1, slots - 1, len(requests) - 1)
-        ranked = {item: request.ranks for item, request in requests.items() if request.backend}
-        if len(ranked) < len(requests):
-            roles[False] = Role(slots, lane, 0, frozenset())
-        if ranked:
-            files = frozenset(item.path for item in ranked)
-            roles[True] = Role(slots, lane, max(ranked.values()), files)
-        return roles
-
-    def _libraries(self, session: pytest.Session, *, was_streamed: bool) -> list[imports.Import]:
-        if self.settings.preload is not None:
-            return []
-        path = session.config.stash[keys.ORIGIN].path
-        streamed = [
-            each for each in self.imports if was_streamed and rules.is_streamed(each.module)
+        ranks = max((request.ranks for request in requests if request.backend), default=0)
+        mode = settings.mode
+        start = Start(settings.start, mode, mode if ranks else None, [], bool(settings.cluster))
+        if self._fork_watch:
+            self._fork_watch.conclude()
+            if hazard := self._fork_watch.hazard:
+                start.obstacles.append(Obstacle("fork", False, *hazard, _FIX_FOR_FORK))
+            return start
+        launcher.take_stock(session)
+        rehearsal = Rehearsal(config, launcher, settings.slots, seconds)
+        has_workers = any(not request.backend for request in requests)
+        if has_workers and not rehearsal.can_load(0):
+            start.workers = None
+            deed = "cannot load the suite, although the first process can"
+            start.obstacles.append(Obstacle("workers", False, "a worker", deed, _FIX_FOR_WORKERS))
+            return start
+        if ranks:
+            rehearsal.can_load(ranks)
+        start.libraries = sorted({e.module.partition(".")[0] for e in launcher.library_order()[0]})
+        start.obstacles += [
+            Obstacle("preload", only_for_ranks, f"importing {module}", reason, _FIX_FOR_LIBRARY)
+            for module, (reason, only_for_ranks, _) in launcher.libraries.left_out.items()
+            if reason
         ]
-        if any(rules.is_shadowed(each.module, path) for each in streamed):
-            streamed = []
-        return streamed + rules.libraries(self.imports, session)
+        return start
 
 
 def _collection_problems(

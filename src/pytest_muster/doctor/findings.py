@@ -29,15 +29,13 @@ class Machine:
 
 @dataclass
 class Obstacle:
-    """What rules out a start mode."""
+    """What keeps a library from being preloaded, or makes a start mode unfit."""
 
     rules_out: str
     only_for_ranks: bool
     place: str
     deed: str
     fix: str
-    source: str | None = None  # the line at `place`
-    chain: list[str] = field(default_factory=list)  # the suite's lines and libraries' modules
 
 
 @dataclass
@@ -47,6 +45,7 @@ class Start:
     ranks: str | None  # None for a suite without any
     obstacles: list[Obstacle]
     on_cluster: bool = False
+    libraries: list[str] = field(default_factory=list)  # the packages that are preloaded
 
 
 @dataclass

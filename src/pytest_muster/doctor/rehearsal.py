@@ -1,108 +1,81 @@
-"""Whether `preload` would hold: a clean process imports the libraries, and collects as a worker."""
+"""Starts a template and a worker as a run would, and ends the worker once it has collected."""
 
 from __future__ import annotations
 
-import functools
 import os
-import uuid
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_muster import keys
-from pytest_muster.compat import xdist
-from pytest_muster.doctor import apart, dry_run, fixes
-from pytest_muster.doctor.findings import Obstacle
+from pytest_muster.compat.plugin_objects import PluginObjects
+from pytest_muster.controller import invocation
+from pytest_muster.controller.assignments import early_assignment
+from pytest_muster.controller.identities import Identities
 from pytest_muster.frameworks.backends.base import variables
-from pytest_muster.processes.template import Unsafe
-from pytest_muster.startup import environment
-from pytest_muster.startup.imports import Import, Order, Preloaded
+from pytest_muster.processes.clock import monotonic
+from pytest_muster.processes.supervisor import Gone
+from pytest_muster.scheduling.model import Shape
+from pytest_muster.startup.last_start import EarlyWorker
+from pytest_muster.startup.launcher import Launcher
+from pytest_muster.worker.messages import Loaded, Loading, Reply, StaleModules
 
 
-class Role(NamedTuple):
-    """The worker to play. Not the first, which a suite often takes the controller for."""
-
-    slots: int
-    lane: int
-    ranks: int  # 0 for a worker without a back end
-    files: frozenset[Path]  # where it is enough to collect these
-
-
-@dataclass
-class _Outcome:
-    unsafe: Unsafe | None = None
-    stale: Sequence[str] = ()
-    workeroutput: dict[str, Any] | None = None
-
-
-@dataclass
 class Rehearsal:
-    config: pytest.Config
-    arguments: Sequence[str]
-    libraries: list[Import]
-    folder: Path
-    patience: float
+    def __init__(self, config: pytest.Config, launcher: Launcher, slots: int, seconds: float):
+        """`seconds` is how long the doctor's own session took to load the suite."""
+        self._config = config
+        self._launcher = launcher
+        self._slots = slots
+        self._patience = max(20.0, 10 * seconds)
+        self._identities = Identities(config)
+        self._count = 0
 
-    def obstacle(self, role: Role) -> Obstacle | None:
-        config, name, run_id = self.config, f"gw{role.lane}", uuid.uuid4().hex
-        identity = dict(zip(xdist.IDENTITY, (name, str(role.slots), run_id), strict=True))
-        if role.ranks:  # with no port, so that nothing waits for the other ranks
-            identity |= variables(role.ranks - 1, role.ranks, run_id) | {"MASTER_PORT": ""}
-        node = xdist.Node(config, name, role.slots, run_id)
-        worker = _Worker(node.workerinput, identity, role.files, environment.snapshot())
-        play = functools.partial(worker.play, self.libraries, self.arguments, self.folder)
-        origin, cwd = config.stash[keys.ORIGIN], config.invocation_params.dir
-        call = apart.Call(play, origin, self.folder, patience=self.patience, cwd=cwd)
-        outcome = call.told or _Outcome(Unsafe("", "ended the process"))
-        node.ended(outcome.workeroutput or {"exitstatus": 0}, None)
-        if unsafe := outcome.unsafe:
-            place = f"importing {unsafe.module or 'libraries'}"
-            return Obstacle("preload", False, place, unsafe.reason, fixes.UNSAFE_IMPORT)
-        if outcome.stale:
-            deed = f"reads {', '.join(outcome.stale)}, which differs in each worker"
-            place = "importing a library"
-            return Obstacle("preload", bool(role.ranks), place, deed, fixes.STALE_IMPORT)
-        return None
+    def can_load(self, ranks: int) -> bool:
+        """Leave out libraries until a worker, or one of so many ranks, can load the suite."""
+        while (outcome := self._attempt(ranks)) is None:
+            pass
+        return outcome
 
+    def _attempt(self, ranks: int) -> bool | None:
+        """None if another attempt would go another way."""
+        launcher, shape = self._launcher, Shape(backend="env" if ranks else "")
+        source, supervisor = launcher.source_for(shape), launcher.templates.supervisor
+        self._count += 1
+        folder = supervisor.folder / str(self._count)
+        folder.mkdir()
+        self._prepare(folder, ranks, source.mode)
+        template = launcher.templates.get(source)
+        gang = supervisor.start(template, folder, 1)
+        has_loaded, stale, is_gone = False, None, False
+        deadline = monotonic() + 6 * self._patience
+        while not is_gone and monotonic() < deadline:
+            for _, _, message in supervisor.poll(0.1):
+                if isinstance(message, Loading | Loaded):
+                    deadline = monotonic() + self._patience
+                if isinstance(message, Loaded):
+                    has_loaded = True
+                    gang.channels[0].offer(Reply(None))
+                stale = message if isinstance(message, StaleModules) else stale
+                is_gone |= isinstance(message, Gone)
+        supervisor.forget(gang)
+        if stale:
+            launcher.avoid_stale(source, shape, *stale)
+            return None
+        if not gang.pids and launcher.recover(source, launcher.templates.fault(template)):
+            return None
+        return has_loaded
 
-@dataclass(eq=False)
-class _Worker:
-    workerinput: dict[str, Any]
-    identity: dict[str, str]
-    files: frozenset[Path]
-    suite_environment: dict[str, str]
-
-    def play(
-        self,
-        libraries: list[Import],
-        arguments: Sequence[str],
-        folder: Path,
-        tell: Callable[[_Outcome], None],
-    ) -> None:
-        self._preloaded = Preloaded()
-        self._outcome = outcome = _Outcome(self._preloaded.load(Order(libraries)))
-        outcome.stale = self._preloaded.missed(self.identity)
-        tell(outcome)
-        if not (outcome.unsafe or outcome.stale):
-            os.environ.update(self.identity)
-            dry_run.load(arguments, folder, self)
-            tell(outcome)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: Any) -> Generator[None]:
-        xdist.pose_as_worker(early_config, self.workerinput)
-        self._outcome.workeroutput = early_config.workeroutput
-        return (yield)
-
-    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        unneeded = self.files and collection_path not in self.files
-        return True if unneeded and collection_path.is_file() else None
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self) -> bool:
-        changed = environment.changes(self.suite_environment, environment.snapshot())
-        self._outcome.stale = self._preloaded.missed(changed)
-        return True
+    def _prepare(self, folder: Path, ranks: int, mode: str) -> None:
+        config, lane = self._config, min(1, self._slots - 1)  # A suite may treat the first apart.
+        # Without a port, nothing waits for the other ranks.
+        of_rank = variables(ranks - 1, ranks, "doctor") | {"MASTER_PORT": ""} if ranks else {}
+        assignment = early_assignment(EarlyWorker(lane, of_rank, []), self._identities, self._slots)
+        assignment.mode = mode
+        assignment.save(folder)
+        told = invocation.before_collection(config, PluginObjects(config))
+        no_coverage = ["--no-cov"] if hasattr(config.option, "no_cov") else []
+        options = {"log_file": os.devnull, "allure_report_dir": None, "update_snapshots": False}
+        told = told._replace(
+            arguments=[*no_coverage, *told.arguments], options=tuple(options.items())
+        )
+        told.save(folder.parent)

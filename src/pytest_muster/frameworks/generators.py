@@ -1,24 +1,67 @@
-"""Random generators after a fork: those that the suite seeded keep their state, others diverge."""
+"""Random generators after a fork: those that were seeded keep their state, and others diverge."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import random
 import sys
+import weakref
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
-# torch seeds itself with 53 or 64 random bits. People choose far smaller numbers.
+# torch seeds itself with 53 or 64 random bits, and NumPy with 128. People choose far smaller seeds.
 _LARGEST_CHOSEN_SEED = 2**32
 
 
-def reseed_unseeded() -> None:
-    torch: Any = sys.modules.get("torch")
-    if (generator := getattr(torch, "default_generator", None)) is not None:
-        seed = generator.initial_seed()
-        if isinstance(seed, int) and seed > _LARGEST_CHOSEN_SEED:
-            generator.manual_seed(int.from_bytes(os.urandom(7), "little"))
-    numpy_random: Any = sys.modules.get("numpy.random")
-    if hasattr(numpy_random, "get_bit_generator"):
-        # `numpy.random.seed` drops the sequence that the generator drew its entropy from.
-        bits = numpy_random.get_bit_generator()
-        if getattr(getattr(bits, "seed_seq", None), "entropy", 0) > _LARGEST_CHOSEN_SEED:
-            numpy_random.seed()
+class Generators:
+    """Knows the generators that were made before a fork and that nobody has seeded."""
+
+    def __init__(self) -> None:
+        self._of_python: weakref.WeakSet[random.Random] = weakref.WeakSet()
+        self._of_numpy: list[Any] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[SimpleNamespace]:
+        """Note the seeding of Python's generators, whose state does not show it afterwards.
+
+        The result's `state` becomes that of the `random` module, if the block has seeded that.
+        """
+        seeding = SimpleNamespace(state=None, is_seeded=False)
+        seed_one, seed_module = random.Random.seed, random.seed
+
+        def one(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            with contextlib.suppress(TypeError):  # A subclass may be unhashable.
+                (self._of_python.add if a is None else self._of_python.discard)(generator)
+            seed_one(generator, a, version)
+
+        def module(a: Any = None, version: int = 2) -> None:
+            seeding.is_seeded = a is not None
+            seed_module(a, version)
+
+        random.Random.seed, random.seed = one, module  # type: ignore[assignment]
+        try:
+            yield seeding
+        finally:
+            random.Random.seed, random.seed = seed_one, seed_module  # type: ignore[method-assign]
+            seeding.state = random.getstate() if seeding.is_seeded else None
+
+    def find_among(self, objects: list[Any]) -> None:
+        if base := getattr(sys.modules.get("numpy.random.bit_generator"), "BitGenerator", None):
+            kinds = set(base.__subclasses__())
+            self._of_numpy += [each for each in objects if type(each) in kinds]
+
+    def reseed(self) -> None:
+        for generator in list(self._of_python):
+            generator.seed()
+        for bits in self._of_numpy:
+            # `numpy.random.seed` drops the sequence that the generator drew its entropy from.
+            entropy = getattr(getattr(bits, "seed_seq", None), "entropy", 0)
+            if isinstance(entropy, int) and entropy > _LARGEST_CHOSEN_SEED**2:
+                bits.__init__()
+        torch: Any = sys.modules.get("torch")
+        if (default := getattr(torch, "default_generator", None)) is not None:
+            seed = default.initial_seed()
+            if isinstance(seed, int) and seed > _LARGEST_CHOSEN_SEED:
+                default.manual_seed(int.from_bytes(os.urandom(7), "little"))

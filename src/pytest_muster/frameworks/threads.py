@@ -36,8 +36,11 @@ def resize_pools(names: list[str]) -> None:
         setattr(inductor, "compile_threads", _count(_COMPILE))  # noqa: B010
     if "OMP_NUM_THREADS" not in names:
         return
+    had_it = "KMP_DUPLICATE_LIB_OK" in os.environ
     import threadpoolctl
 
+    if not had_it:  # threadpoolctl sets it as it loads.
+        os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
     count = _count("OMP_NUM_THREADS")
     blas_is_ours = {"MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"} <= set(names)
     threadpoolctl.threadpool_limits(count, None if blas_is_ours else "openmp")

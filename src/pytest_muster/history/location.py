@@ -82,6 +82,10 @@ def make_folder_for(path: Path) -> None:
         ignore.write_text("# Written by pytest-muster.\n*\n", encoding="utf-8")
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(re.match(f"(?i){_SECRET_NAME}(?![a-z])", name))
+
+
 def without_passwords(text: str) -> str:
     """`text`, such as one argument of a command, with the credentials in it hidden."""
     text = re.sub(rf"""(?is)^(['"]?--{_SECRET_NAME}=).*""", r"\1***", text)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from _thread import get_ident
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -13,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from pytest_muster.startup.imports import Spy
+from pytest_muster.compat import cpython
 
 Span = AbstractContextManager[None]
 _NOTHING = contextlib.nullcontext()
@@ -77,40 +76,29 @@ class Spans:
 
 @contextlib.contextmanager
 def _bracketing_imports(bracket: Callable[[], contextlib.ExitStack]) -> Iterator[None]:
-    finder = _Finder(bracket)
-    # Behind a worker's spy, which must hear of each import from Python itself.
-    spies = [at for at, each in enumerate(sys.meta_path, 1) if isinstance(each, Spy)]
-    sys.meta_path.insert(max(spies, default=0), finder)
+    hook = _ImportHook(bracket)
+    cpython.add_import_hook(hook)
     try:
         yield
     finally:
-        finder.is_active = False  # a test may have kept a copy of the list
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(finder)
+        cpython.remove_import_hook(hook)
 
 
-class _Finder:
-    """Finds what the other finders do, and lends the outermost import a loader of ours."""
+class _ImportHook:
+    """Lends the outermost import a loader of ours."""
 
     def __init__(self, bracket: Callable[[], contextlib.ExitStack]) -> None:
         self.is_active = True
         self._bracket = bracket
         self._thread = get_ident()
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not self.is_active or get_ident() != self._thread:
-            return None
-        # `importlib.util.find_spec` asks finders too, and its caller may look at the loader.
-        if sys._getframe(2).f_code.co_name != "_find_and_load_unlocked":
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if not hasattr(finder, "find_spec"):
-                return None
-            if spec := finder.find_spec(name, path, target):
-                if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec, self._loading)  # type: ignore[assignment]
-                return spec
-        return None
+    def __call__(self, name: str, find: cpython.Find) -> ModuleSpec | None:
+        __tracebackhide__ = True
+        spec = find()
+        is_ours = self.is_active and get_ident() == self._thread
+        if spec and is_ours and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec, self._loading)  # type: ignore[assignment]
+        return spec
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:

@@ -42,8 +42,7 @@ class Store(NamedTuple):
 
 
 def serve(folder: str, channel: str) -> None:
-    duties = template.Duties(folder, _obey, lambda imports: None)
-    template.serve(Channel(adopt(int(channel))), duties)
+    os._exit(_obey(*template.serve(Channel(adopt(int(channel))), folder, lambda imports: None)))
 
 
 def _obey(folder: str, position: int, channel: int, tickets: int) -> int:

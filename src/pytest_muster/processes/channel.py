@@ -12,6 +12,7 @@ import struct
 import threading
 from _socket import socketpair
 from collections.abc import Sequence
+from enum import EnumMeta
 from io import BytesIO
 from pathlib import PosixPath
 from typing import Any
@@ -28,17 +29,24 @@ class _Pickler(pickle.Pickler):
     """
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) or type(value).__module__.startswith("pytest_muster."):
+        # `isinstance` would ask the object, and a mock or a proxy may claim to be anything.
+        kind = type(value)
+        if value is _rebuild or _is_known_everywhere(value if kind is type else kind):
             return NotImplemented
-        if value is _rebuild or type(value) in (range, PosixPath):
+        if kind is EnumMeta and _is_known_everywhere(value):
             return NotImplemented
-        for plain in _PLAIN_TYPES:
-            if isinstance(value, plain):
-                return _rebuild, (plain(value),)
+        plain = next((each for each in _PLAIN_TYPES if issubclass(kind, each)), str)
         try:
-            return _rebuild, (str(value),)
-        except Exception:
+            return _rebuild, (str.__str__(str(value)) if plain is str else plain(value),)
+        except (Exception, SystemExit):
             return _rebuild, (object.__repr__(value),)
+
+
+def _is_known_everywhere(kind: type) -> bool:
+    if kind in (range, PosixPath):
+        return True
+    module = str(vars(kind).get("__module__"))
+    return module.startswith("pytest_muster.") and "<" not in kind.__qualname__
 
 
 def _rebuild(value: object) -> object:

@@ -5,17 +5,14 @@ Orphans are adopted here, so everything below a keeper belongs to its gang, and 
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.parenting import Parenting
-
-# Takes the gang's folder, the rank, and the descriptors of its channel and its tickets.
-RankMain = Callable[[str, int, int, int], int]
 
 
 class Spawned(NamedTuple):
@@ -28,22 +25,34 @@ class Exited(NamedTuple):
     code: int  # negative for a signal
 
 
-def keep(folder: str, descriptors: Sequence[int], main: RankMain) -> None:
-    """`descriptors` holds the keeper's channel, and then each rank's channel and tickets."""
+class Forked(NamedTuple):
+    """What a rank's new process knows."""
+
+    folder: str  # the gang's
+    position: int  # among the gang's ranks on this machine
+    channel: int
+    tickets: int
+
+
+def keep(folder: str, descriptors: Sequence[int]) -> Forked:
+    """Become a keeper. This returns only in the ranks, so that they have none of its frames.
+
+    `descriptors` holds the keeper's channel, and then each rank's channel and tickets.
+    """
     channel = Channel(adopt(descriptors[0]))
     parenting = Parenting(channel)
     keeper = os.getpid()
-    ends = list(zip(descriptors[1::2], descriptors[2::2], strict=True))
-
-    def become(rank: int) -> int:
-        parenting.leave()
-        tree.die_with(keeper)
-        for descriptor in set(descriptors[1:]) - set(ends[rank]):
-            os.close(descriptor)
-        return main(folder, rank, *ends[rank])
-
+    living: dict[int, int] = {}
     try:
-        living = {tree.fork(functools.partial(become, rank)): rank for rank in range(len(ends))}
+        for rank, ends in enumerate(zip(descriptors[1::2], descriptors[2::2], strict=True)):
+            if pid := tree.fork_quietly():
+                living[pid] = rank
+                continue
+            parenting.leave()
+            tree.die_with(keeper)
+            for descriptor in set(descriptors[1:]) - set(ends):
+                os.close(descriptor)
+            return Forked(folder, rank, *ends)
         for descriptor in descriptors[1:]:
             os.close(descriptor)
         channel.offer(Spawned(keeper, tuple(living)))
@@ -51,6 +60,7 @@ def keep(folder: str, descriptors: Sequence[int], main: RankMain) -> None:
             for pid, code in tree.reap():
                 if pid in living:
                     channel.offer(Exited(living.pop(pid), code))
-    finally:
-        tree.kill_descendants()
-        channel.close()
+    except BaseException:
+        os.write(2, traceback.format_exc().encode(errors="replace"))
+    tree.kill_descendants()
+    os._exit(0)

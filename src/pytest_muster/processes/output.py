@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 _TAIL_BYTES = 64 * 1024
@@ -15,6 +18,27 @@ def redirect(descriptor: int, path: str | Path) -> None:
     if opened != descriptor:
         os.dup2(opened, descriptor, inheritable=descriptor <= 2)
         os.close(opened)
+
+
+@contextlib.contextmanager
+def sent_to(path: str | Path) -> Iterator[None]:
+    """Send standard output and standard error to a file for the length of the block."""
+    saved = {stream: os.dup(stream) for stream in (1, 2)}
+    _flush()
+    for stream in saved:
+        redirect(stream, path)
+    try:
+        yield
+    finally:
+        _flush()
+        for stream, copy in saved.items():
+            os.dup2(copy, stream)
+            os.close(copy)
+
+
+def _flush() -> None:
+    for file in filter(None, (sys.__stdout__, sys.__stderr__)):
+        file.flush()
 
 
 def tail(path: Path) -> str:

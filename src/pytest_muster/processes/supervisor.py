@@ -47,8 +47,12 @@ class Template:
             else:
                 self._unsafe = message
         if self._unsafe is None and self.channel.ended:
-            return template.Unsafe("", "ended the process")
+            return template.Unsafe("", "ends the process")
         return self._unsafe
+
+    def has_served(self) -> bool:
+        self.trouble()
+        return self.pid is not None
 
     def kill(self) -> None:
         """For a template that hangs, or whose work is not needed and has no gang below it."""
@@ -89,6 +93,7 @@ class Gang:
 
 class Supervisor:
     def __init__(self) -> None:
+        self._pid = os.getpid()
         self._templates: list[Template] = []
         self._forked: list[int] = []
         self._interpreters: list[subprocess.Popen[bytes]] = []
@@ -101,29 +106,31 @@ class Supervisor:
         return Path(tempfile.mkdtemp(prefix="muster-", dir=os.environ.get(PARENT_FOLDER)))
 
     @property
+    def has_folder(self) -> bool:
+        return "folder" in vars(self)
+
+    @property
     def log(self) -> Path:
         return self.folder / "templates.log"
 
-    def fork_template(self, duties: template.Duties) -> Template:
-        """Make a template of this very process, as it is now."""
+    def fork_template(self) -> Template | Channel:
+        """Fork this very process. The child gets the channel that it is to serve."""
         ours, theirs = socket_pair()
         log = self.log
-
-        def serve() -> None:
-            ours.close()
-            for other in self._templates:
-                other.channel.close()
-            # Whoever reads our output waits for everyone who holds it.
-            redirect(0, os.devnull)
-            redirect(1, log)
-            redirect(2, log)
-            template.serve(Channel(theirs), duties)
-
-        with theirs:
-            for stream in sys.stdout, sys.stderr:
-                stream.flush()
-            self._forked.append(tree.fork(serve))
-        return self._add_template(Channel(ours), self._forked[-1])
+        for stream in sys.stdout, sys.stderr:
+            stream.flush()
+        if pid := tree.fork_quietly():
+            theirs.close()
+            self._forked.append(pid)
+            return self._add_template(Channel(ours), pid)
+        ours.close()
+        for other in self._templates:
+            other.channel.close()
+        # Whoever reads our output waits for everyone who holds it.
+        redirect(0, os.devnull)
+        redirect(1, log)
+        redirect(2, log)
+        return Channel(theirs)
 
     def start_template(self, command: Sequence[str], env: Mapping[str, str], cwd: Path) -> Template:
         """Run a command that serves as a template. Its last argument is its channel."""
@@ -210,6 +217,8 @@ class Supervisor:
             tickets.close()
 
     def close(self) -> None:
+        if os.getpid() != self._pid:  # A forked template runs the owner's clean-up as it unwinds.
+            return
         for gang in list(self._gangs):
             self.forget(gang)
         for each in self._templates:
@@ -221,7 +230,7 @@ class Supervisor:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
         self._templates, self._interpreters, self._forked = [], [], []
-        if "folder" in vars(self):
+        if self.has_folder:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pytest_muster.processes import keeper, tree
@@ -36,33 +34,22 @@ class Serving(NamedTuple):
 
 
 class Unsafe(NamedTuple):
-    """An import made this template unfit to fork. It drops all further requests."""
+    """An import made this template unfit to fork. It ends once the gangs below it have."""
 
     module: str
     reason: str
 
 
-@dataclass(frozen=True)
-class Duties:
-    folder: str  # of the run; removed here if the controller cannot do it
-    run_rank: keeper.RankMain
-    load: Callable[[Any], Unsafe | None]
+def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -> keeper.Forked:
+    """Become a template. This returns only in the ranks, so that they have none of its frames.
 
-
-def serve(channel: Channel, duties: Duties) -> None:
+    `folder` is the run's. It is removed here if the controller cannot do it.
+    """
     parenting = Parenting(channel)
     channel.offer(Serving(os.getpid()))
     ours: set[int] = set()
-
-    def fork(main: Callable[[], None]) -> None:
-        def child() -> None:
-            parenting.leave()
-            main()
-
-        ours.add(tree.fork(child))
-
     fit = True
-    while True:
+    while fit or ours:
         has_mail = parenting.wait()
         _bury(ours)
         if not has_mail:
@@ -70,25 +57,28 @@ def serve(channel: Channel, duties: Duties) -> None:
         try:
             request, descriptors = channel.receive()
         except EOFError:
+            tree.kill_descendants()
+            shutil.rmtree(folder, ignore_errors=True)
             break
         match request if fit else None:
-            case Fork(folder):
-                fork(functools.partial(keeper.keep, folder, descriptors, duties.run_rank))
-            case Branch():
-                fork(functools.partial(_serve_branch, descriptors[0], duties))
             case Load(imports):
-                if unsafe := duties.load(imports):
+                if unsafe := load(imports):
                     channel.offer(unsafe)
                     fit = False
-                ours.update(tree.children(os.getpid()))  # a library's helpers are no orphans
+            case Fork() | Branch() if pid := tree.fork_quietly():
+                ours.add(pid)
+            case Fork(gang_folder):
+                parenting.leave()
+                return keeper.keep(gang_folder, descriptors)
+            case Branch():
+                parenting.leave()
+                channel, ours = Channel(adopt(descriptors.pop())), set()
+                parenting = Parenting(channel)
+                channel.offer(Serving(os.getpid()))
         for descriptor in descriptors:
             os.close(descriptor)
     tree.kill_descendants()
-    shutil.rmtree(duties.folder, ignore_errors=True)
-
-
-def _serve_branch(descriptor: int, duties: Duties) -> None:
-    serve(Channel(adopt(descriptor)), duties)
+    os._exit(0)
 
 
 def _bury(ours: set[int]) -> None:

@@ -37,12 +37,16 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
 
+def fork_quietly() -> int:
+    """Fork without Python's warning about threads, which callers have weighed already."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return os.fork()
+
+
 def fork(main: Callable[[], int | None]) -> int:
     """Run `main` in a child that never returns to the caller, and return the child's pid."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about threads: callers have weighed those already
-        pid = os.fork()
-    if pid:
+    if pid := fork_quietly():
         return pid
     code = 1
     try:

@@ -128,8 +128,8 @@ class _Adviser:
             change = "Look at what runs as a worker starts, such as joining a process group."
         else:
             change = (
-                f"Workers that start by `{mode}` collect the tests again. `muster doctor` names the"
-                " line that rules out `fork`, if any does."
+                f"Workers that start by `{mode}` load the suite for themselves. `muster doctor`"
+                " names the libraries that they cannot have imported ahead."
             )
         return (
             f"Imports and collection took {format_duration(collection)}, and the first worker"

@@ -149,6 +149,7 @@ class StartGang:
     lane: int  # unique among living gangs, and below the number of slots
     demand: Demand
     berths: tuple[Berth, ...] = (Berth(),)  # in the order of ranks; each node numbers its devices
+    files: frozenset[str] | None = None  # It is given no test of any other file.
 
 
 @dataclass(frozen=True, slots=True)

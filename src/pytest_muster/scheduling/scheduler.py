@@ -44,11 +44,16 @@ from pytest_muster.scheduling.state import Gang, Queue, Stage
 # Quick tests are given ahead of time, so that a gang never waits for the controller.
 _SECONDS_AHEAD = 0.1
 _MOST_AHEAD = 512
+# Crashes come in series, so a replacement collects few files, and each of its successors more.
+_FILES_AFTER_A_CRASH, _GROWTH, _MOST_FILES = 32, 8, 4096
 
 
 class Scheduler:
-    def __init__(self, *nodes: Capacity, expects_more: bool = False) -> None:
+    def __init__(
+        self, *nodes: Capacity, expects_more: bool = False, is_slow_to_collect: bool = False
+    ) -> None:
         """With `expects_more`, idle gangs wait for further tasks until the run is stopped."""
+        self._is_slow_to_collect = is_slow_to_collect
         self.gangs: dict[int, Gang] = {}
         self._expects_more = expects_more
         self.pool = Pool()
@@ -156,6 +161,8 @@ class Scheduler:
         if task.then:
             self._enqueue(task.then)
 
+        if event.retire and self._is_slow_to_collect:
+            gang.queue.most_files = _FILES_AFTER_A_CRASH
         if event.retire or gang.stage is Stage.FINISHING:
             self._exit(gang, holds=gang.lease if event.retire else None)
         elif not gang.given:
@@ -211,7 +218,9 @@ class Scheduler:
             return
         if self._stopped or gang.recalling or self.pool.is_in_the_way(gang):
             return
-        tasks = list(itertools.islice(gang.stretch.tasks, wanted))
+        tasks = list(
+            itertools.takewhile(gang.can_run, itertools.islice(gang.stretch.tasks, wanted))
+        )
         if gang.given[-1].losses or any(task.losses for task in tasks):
             return  # one at a time, so that it is known which one a node dies of
         if gang.queue.demand.gpu_memory is None:  # another file may need another lease
@@ -226,7 +235,8 @@ class Scheduler:
             return
         tasks = gang.stretch.tasks
         must_go_on = bool(tasks) and tasks[0].grouped
-        if not self._stopped and (must_go_on or not self.pool.is_in_the_way(gang)):
+        can_go_on = not self._stopped and (not tasks or gang.can_run(tasks[0]))
+        if can_go_on and (must_go_on or not self.pool.is_in_the_way(gang)):
             if not tasks and not self._find_more(gang):
                 return
             if gang.stretch.tasks and (must_go_on or self._can_afford_next(gang)):
@@ -247,7 +257,7 @@ class Scheduler:
         if source is None:
             return not self._recall_from(gang.queue)
         stretch, place = source
-        if stretch.tasks[place].isolation == gang.isolation:
+        if gang.can_run(stretch.tasks[place]):
             gang.stretch = gang.queue.take(stretch, place)
         return True
 
@@ -418,7 +428,7 @@ class Scheduler:
             devices = gang.berths[0].devices
             if devices and size > free[devices[0]] < self.pool.nodes.gpus[devices[0]]:
                 continue
-            if gang.queue.demand.shape == queue.demand.shape and gang.isolation == task.isolation:
+            if gang.queue.demand.shape == queue.demand.shape and gang.can_run(task):
                 lease = self.pool.price(queue, task, gang)
                 suits = self.pool.suits(queue.demand, size, gang.berths)
                 if lease and suits and self.pool.fits(queue, lease):
@@ -449,10 +459,22 @@ class Scheduler:
                 Berth(node, ranks, tuple(device - start for device in numbers))
                 for (node, ranks, numbers), start in zip(gang.berths, first, strict=True)
             )
-            self._commands.append(StartGang(gang.number, gang.lane, gang.queue.demand, berths))
+            gang.files = self._files_for(gang)
+            self._commands.append(
+                StartGang(gang.number, gang.lane, gang.queue.demand, berths, gang.files)
+            )
         gang.stage, gang.last_progress = Stage.WORKING, self._now
         self._commands.append(Give(gang.number, (gang.given[0].test,)))
         return True
+
+    def _files_for(self, gang: Gang) -> frozenset[str] | None:
+        queue, most = gang.queue, gang.queue.most_files
+        if gang.isolation is not None:
+            return gang.next_files(None)
+        if most is None:
+            return None
+        queue.most_files = most * _GROWTH if most * _GROWTH <= _MOST_FILES else None
+        return gang.next_files(most)
 
     def _free_a_lane(self, node: int) -> None:
         laneless = sum(gang.lane is None and gang.home == node for gang in self._admitted)

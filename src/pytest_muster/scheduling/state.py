@@ -29,6 +29,7 @@ class Queue:
     stretches: deque[Stretch] = field(default_factory=deque)  # that no gang has taken
     gangs: dict[int, Gang] = field(default_factory=dict)  # that hold a lease for this queue
     unfinished: int = 0
+    most_files: int | None = None  # that its next gang is to collect
 
     def has_spare_work(self) -> bool:
         """Whether one more gang could be of use."""
@@ -75,6 +76,7 @@ class Gang:
     isolation: object
     stage: Stage = Stage.ADMITTED
     lane: int | None = None  # None until its processes start
+    files: frozenset[str] | None = None  # if it has collected only some
     lease: Lease | None = None
     residue: Lease | None = None  # what it holds while it has no lease
     is_unmeasured: bool = False  # what it holds on its GPUs is unknown
@@ -100,6 +102,19 @@ class Gang:
 
     def is_on(self, nodes: Container[int]) -> bool:
         return any(berth.node in nodes for berth in self.berths)
+
+    def can_run(self, task: Task) -> bool:
+        has_it = self.files is None or task.neighbourhood in self.files
+        return has_it and task.isolation == self.isolation
+
+    def next_files(self, most: int | None) -> frozenset[str]:
+        """The files of its next tests: about so many, as a group must stay whole."""
+        files: set[str] = set()
+        for task in *self.given, *self.stretch.tasks:
+            if most and len(files) >= most and task.neighbourhood not in files and not task.grouped:
+                break
+            files.add(task.neighbourhood)
+        return frozenset(files)
 
     def is_waiting(self) -> bool:
         """Whether it stands before a teardown, for want of a next test."""

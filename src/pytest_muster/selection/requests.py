@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_muster.compat import benchmarks
 from pytest_muster.frameworks.backends import BUILT_IN
 from pytest_muster.orchestration.sizes import leased_cpus
 from pytest_muster.selection import ranks
@@ -28,6 +29,7 @@ NOTHING = Request()
 class Requests:
     def __init__(self, config: pytest.Config) -> None:
         self._mapping = Mapping(config)
+        self._times_benchmarks = benchmarks.is_timing(config)
         self._hook_is_used = bool(config.hook.pytest_muster_needs.get_hookimpls())
         added = [name for backends in config.hook.pytest_muster_backends() for name in backends]
         self._backends = [*BUILT_IN, *added]
@@ -38,9 +40,10 @@ class Requests:
         if self._hook_is_used and (answer := item.ihook.pytest_muster_needs(item=item)):
             meanings.append(_from_hook(answer))
         cpus = leased_cpus(item)
-        if not (meanings or cpus):
+        is_timed = self._times_benchmarks and "benchmark" in getattr(item, "fixturenames", ())
+        if not (meanings or cpus or is_timed):
             return NOTHING
-        needs = Needs(cpus=cpus)
+        needs = Needs(cpus=cpus, exclusive=is_timed)
         for meaning in reversed(meanings):
             if meaning.name == "needs":
                 if meaning.args:

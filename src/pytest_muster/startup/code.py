@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType
 
@@ -31,19 +31,9 @@ def is_suite(path: str) -> bool:
     return not (is_installed(path) or is_plumbing(path) or path.startswith("<"))
 
 
-def callers() -> list[FrameType]:
-    """The frames of the running hook, innermost first, without Python's and muster's."""
-    frames = []
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != "_multicall":
-        if not is_plumbing(frame.f_code.co_filename):
-            frames.append(frame)
-        frame = frame.f_back
-    return frames if frame else []
-
-
-def package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+def is_the_projects(spec: object) -> bool:
+    """Whether a module's file is neither installed nor Python's own."""
+    return isinstance(spec, ModuleSpec) and spec.has_location and is_suite(str(spec.origin))
 
 
 def describe_call(frame: FrameType) -> str:

@@ -4,37 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from pytest_muster.frameworks import threads
 
 Changes = dict[str, str | None]  # None: removed
+EVERY = "="  # No variable can have this name.
 
-# Set by pytest or by an import itself, or applied anew in each worker.
+# These are set by pytest or by an import itself, or are applied anew in each worker.
 _IMMATERIAL = frozenset({
-    "PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR", "CUDA_VISIBLE_DEVICES", *threads.VARIABLES,
+    "PYTEST_CURRENT_TEST", "PYTEST_VERSION", "TORCHINDUCTOR_CACHE_DIR", "CUDA_VISIBLE_DEVICES",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING", "KMP_DUPLICATE_LIB_OK", *threads.VARIABLES,
 })  # fmt: skip
-# Native libraries may read these as they load, where Python cannot see it.
-_READ_NATIVELY = ("TORCH_", "PYTORCH_", "TF_", "XLA_", "KMP_", "MKL_", "OMP_", "GOMP_")
+# Native code reads these only when it starts to communicate, and never as it is loaded.
+_NOT_READ_AT_LOAD = re.compile(
+    r"(PYTEST|TORCHELASTIC|COVERAGE|PMIX?|OMPI|PRTE|HYDRA|MPIR|MPICH|MPIEXEC|GFORKER)_.*"
+    r"|((LOCAL|ROLE|GROUP|NODE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
+    r"|(GLOO|NCCL)_SOCKET_IFNAME|no_grpc_proxy"
+)
 
 
 @contextlib.contextmanager
 def watched(
     on_read: Callable[[str], None] | None = None, on_write: Callable[[str], None] | None = None
 ) -> Iterator[None]:
-    """Tell of each variable that is looked up, or set, through `os.environ`."""
+    """Tell of each variable that is looked up, or set, through `os.environ`.
+
+    Going through all variables is told as a read of `EVERY`.
+    """
     environ: Any = os.environ
     plain = type(environ)
 
     def telling(listener: Callable[[str], None], method: Callable[..., object]) -> object:
-        def told(self: object, name: str, *value: str) -> object:
-            listener(name)
-            return method(self, name, *value)
+        def told(self: object, *arguments: str) -> object:
+            listener(arguments[0] if arguments else EVERY)
+            return method(self, *arguments)
 
         return told
 
-    methods = {"__getitem__": on_read, "__setitem__": on_write, "__delitem__": on_write}
+    methods = {
+        "__getitem__": on_read, "__iter__": on_read,
+        "__setitem__": on_write, "__delitem__": on_write,
+    }  # fmt: skip
     overrides = {
         name: telling(tell, getattr(plain, name)) for name, tell in methods.items() if tell
     }
@@ -74,8 +87,9 @@ def apply(wanted: Mapping[str, str | None]) -> Changes:
 
 
 def material(names: Iterable[str]) -> list[str]:
-    return sorted(set(names) - _IMMATERIAL)
+    return sorted(name for name in set(names) - _IMMATERIAL if not name.startswith("MUSTER_"))
 
 
-def read_natively(name: str) -> bool:
-    return name.startswith(_READ_NATIVELY)
+def may_be_read_natively(name: str) -> bool:
+    """Python does not see native code read a variable, so any counts that is not known unread."""
+    return not _NOT_READ_AT_LOAD.fullmatch(name)

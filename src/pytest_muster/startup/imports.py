@@ -1,117 +1,142 @@
-"""Noting which modules a process imports, and importing them ahead in a template."""
+"""Records which libraries a suite imports, in which order and under which variables."""
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
+import contextlib
+import gc
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from _thread import get_ident
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 
-from pytest_muster.compat.pytest_internals import apply_warning_filters, is_rewritten
-from pytest_muster.frameworks import runtimes
-from pytest_muster.processes.template import Unsafe
-from pytest_muster.startup import code, environment, stray_threads
+from pytest_muster.compat import cpython
+from pytest_muster.compat.pytest_internals import is_rewritten
+from pytest_muster.startup import code, environment
 
-# Importing it calls MPI_Init, and each rank has to do that itself.
-_NEVER_AHEAD = ("mpi4py",)
+_FREEZE_EVERY = 50  # modules
 
 
 class Import(NamedTuple):
     module: str
-    environment: environment.Changes  # since the process began
+    environment: environment.Changes  # what the suite had set by then
 
 
-class Order(NamedTuple):
-    """What a template is to import."""
-
-    imports: list[Import]
-    forbidden: frozenset[str] = frozenset()  # modules that must not come along
-    anywhere: bool = False  # named by the user, so not only installed libraries
-    warning_filters: tuple[Sequence[str], Sequence[str]] = ((), ())  # the suite's own
+def is_within(module: str, packages: Collection[str]) -> bool:
+    """Whether a module is one of these, or lies in one."""
+    while module and module not in packages:
+        module = module.rpartition(".")[0]
+    return bool(module)
 
 
-class Spy:
-    """A finder that finds nothing, but notes each import as it begins."""
+def is_library(spec: ModuleSpec | None) -> bool:
+    """Whether a module is installed, and is neither a test module nor a plugin."""
+    if not isinstance(spec, ModuleSpec) or is_rewritten(spec):
+        return False
+    return code.is_installed(spec.origin) and not code.is_plumbing(str(spec.origin))
 
-    def __init__(self, listener: Callable[[Import], None]) -> None:
+
+def loaded_libraries() -> list[str]:
+    modules = list(sys.modules.items())
+    specs = {name: cpython.namespace(module).get("__spec__") for name, module in modules}
+    return [name for name, spec in specs.items() if spec and is_library(spec) and spec.name == name]
+
+
+@dataclass
+class _Entry:
+    outermost: Import
+    nested: list[Import] = field(default_factory=list)  # of other packages
+    runs_the_project: bool = False
+
+
+class ImportLog:
+    """Hears of each library that the suite imports, as opposed to one that a library imports.
+
+    What lies in `excluded` counts as the suite's code, so its dependencies are logged.
+    """
+
+    def __init__(
+        self,
+        excluded: Collection[str] = (),
+        listener: Callable[[Import], None] | None = None,
+        *,
+        freezes: bool = False,
+    ) -> None:
+        """With `freezes`, the collector is kept from going through the libraries as they load."""
+        self.count = 0  # of all imports, the suite's own modules too
+        self._excluded = excluded
         self._listener = listener
+        self._freezes = freezes
+        self._entries: list[_Entry] = []
+        self._running: ModuleSpec | None = None
+        self._thread = get_ident()
         self._start = environment.snapshot()
-        self._last = dict(environment.raw())
-        self._changes: environment.Changes = {}
-        sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        # `importlib.util.find_spec` asks finders too, and imports nothing.
-        if sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
-            if environment.raw() != self._last:
-                self._last = dict(environment.raw())
-                self._changes = environment.changes(self._start, environment.snapshot())
-            self._listener(Import(name, self._changes))
+        self._set_by_suite: set[str] = set()
+        self._set_by_library: set[str] = set()  # by the one that is running
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(environment.watched(on_write=self._variable_set))
+        self._undo.callback(cpython.remove_import_hook, self._find)
+        cpython.add_import_hook(self._find)
 
     def stop(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
+        self._undo.close()
 
+    def clear(self) -> None:
+        self._entries, self._running = [], None
 
-def is_library(name: str) -> bool:
-    """Whether an imported module is installed, and neither a test module nor a plugin."""
-    module = sys.modules.get(name)
-    # Not getattr, which makes lazy modules load.
-    path = getattr(module, "__dict__", {}).get("__file__")
-    return isinstance(path, str) and code.is_installed(path) and not is_rewritten(module)
+    def suite_changes(self) -> environment.Changes:
+        return self._changes(self._set_by_suite)
 
-
-class Preloaded:
-    """What a template has imported ahead. Its workers inherit this record."""
-
-    def __init__(self) -> None:
-        self.any = False
-        self._variables_read: set[str] = set()
-
-    def load(self, order: Order) -> Unsafe | None:
-        threads = stray_threads.running()
-        for module, changes in order.imports:
-            if module in sys.modules or module.startswith(_NEVER_AHEAD):
-                continue
-            # What an import sets for itself stays; what the suite had set is its own to set again.
-            undo = environment.apply(changes)
-            error = self._import(module, order)
-            environment.apply(undo)
-            if isinstance(error, Warning):
-                return Unsafe(module, "warns, and this suite makes that an error")
-            if reason := _harm(order.forbidden, threads):
-                return Unsafe(module, reason)
-        return None
-
-    def _import(self, module: str, order: Order) -> BaseException | None:
-        with environment.watched(self._variables_read.add), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            apply_warning_filters(*order.warning_filters)
-            try:
-                spec = importlib.util.find_spec(module)
-                if spec and (order.anywhere or code.is_installed(spec.origin)):
-                    self.any = True
-                    importlib.import_module(module)
-            except (Exception, SystemExit) as error:
-                return error  # whoever imports it next gets it too
-        return None
-
-    def missed(self, names: Iterable[str]) -> list[str]:
-        """Which of these variables were read ahead, so that changing them now comes too late."""
+    def libraries(self, excluded: Collection[str] = ()) -> list[Import]:
+        """Those that did load. One that is excluded gives way to its dependencies."""
         return [
-            name
-            for name in environment.material(names if self.any else ())
-            if name in self._variables_read or environment.read_natively(name)
+            each
+            for each in self._all(excluded)
+            if each.module in sys.modules and not is_within(each.module, excluded)
         ]
 
+    def running_the_project(self) -> list[str]:
+        """The libraries that went on to import a module of the project."""
+        return [entry.outermost.module for entry in self._entries if entry.runs_the_project]
 
-def _harm(forbidden: frozenset[str], threads_before: set[int]) -> str | None:
-    if runtime := runtimes.started():
-        return f"starts {runtime}"
-    if came_along := next((name for name in forbidden if name in sys.modules), None):
-        return f"imports {came_along}"
-    if stray_threads.outliving_a_fork(stray_threads.running() - threads_before):
-        return "starts a thread"
-    return None
+    def _all(self, excluded: Collection[str]) -> Iterator[Import]:
+        for entry in self._entries:
+            if is_within(entry.outermost.module, excluded):
+                yield from entry.nested
+            else:
+                yield entry.outermost
+
+    def _is_in_library(self) -> bool:
+        return self._running is not None and cpython.is_running_its_body(self._running)
+
+    def _variable_set(self, name: str) -> None:
+        (self._set_by_library if self._is_in_library() else self._set_by_suite).add(name)
+
+    def _changes(self, names: set[str]) -> environment.Changes:
+        now = environment.snapshot() if names else {}
+        return {name: now.get(name) for name in names if now.get(name) != self._start.get(name)}
+
+    def _find(self, name: str, find: cpython.Find) -> ModuleSpec | None:
+        __tracebackhide__ = True
+        spec = find()
+        if spec is None or not spec.has_location or get_ident() != self._thread:
+            return spec
+        self.count += 1
+        if self._is_in_library():
+            self._note_nested(name, spec, self._entries[-1])
+        elif is_library(spec) and not is_within(name, self._excluded):
+            self._running, self._set_by_library = spec, set()
+            self._entries.append(_Entry(Import(name, self.suite_changes())))
+            if self._listener:
+                self._listener(self._entries[-1].outermost)
+        return spec
+
+    def _note_nested(self, name: str, spec: ModuleSpec, entry: _Entry) -> None:
+        if self._freezes and not self.count % _FREEZE_EVERY:
+            gc.freeze()
+        if code.is_the_projects(spec):
+            entry.runs_the_project = True
+        elif is_library(spec) and not is_within(name, [entry.outermost.module.partition(".")[0]]):
+            changes = self._changes(self._set_by_suite | self._set_by_library)
+            entry.nested.append(Import(name, changes))

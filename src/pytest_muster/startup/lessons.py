@@ -2,70 +2,44 @@
 
 from __future__ import annotations
 
-import sys
+import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-import pytest
-
-from pytest_muster.compat import coverage
+from pytest_muster.startup.imports import is_within
+from pytest_muster.startup.libraries import LeftOut, still_left_out
 
 
 class Lessons:
-    def __init__(self, session: pytest.Session, remembered: Any) -> None:
+    def __init__(self, remembered: Any) -> None:
         remembered = remembered if isinstance(remembered, dict) else {}
-        self.forbidden: set[str] = set(remembered.get("forbidden", ()))
+        self.left_out = still_left_out(remembered.get("left_out", {}))
         self.modules: dict[str, None] = {}  # for this run, in the order of import
         self._by_file: dict[str, list[str]] = dict(remembered.get("files", {}))
-        self._session = session
-        self._project: set[str] | None = None
 
     def recall_for(self, files: Iterable[str]) -> None:
         for file in files:
             self.modules |= dict.fromkeys(self._allowed(self._by_file.get(file, ())))
 
     def learn(self, file: str, imported: list[tuple[str, bool]]) -> None:
-        self.forbid(module for module, is_clean in imported if not is_clean)
-        if new := [
-            module for module in self._allowed(dict(imported)) if module not in self.modules
-        ]:
+        """Each module comes with whether it was imported under unchanged variables."""
+        for module in (module for module, is_clean in imported if not is_clean):
+            self.leave_out(module, "follows a change of variables")
+        new = [module for module in self._allowed(dict(imported)) if module not in self.modules]
+        if new:
             self.modules |= dict.fromkeys(new)
             self._by_file[file] = list(dict.fromkeys([*self._by_file.get(file, ()), *new]))
 
-    def forbid(self, modules: Iterable[str]) -> None:
-        for module in list(modules):
-            self.forbidden.add(module)
-            self.modules.pop(module, None)
-
-    def untouchable(self) -> frozenset[str]:
-        """What no learned module may bring along."""
-        return frozenset((self.forbidden | self._project_packages()) - set(sys.modules))
+    def leave_out(self, module: str, reason: str) -> None:
+        self.left_out.setdefault(module, LeftOut(reason, False, time.time()))
+        self.modules = dict.fromkeys(self._allowed(self.modules))
 
     def to_remember(self) -> dict[str, object]:
         files = {file: self._allowed(modules) for file, modules in self._by_file.items()}
         return {
-            "forbidden": sorted(self.forbidden),
+            "left_out": {module: list(entry) for module, entry in self.left_out.items()},
             "files": {file: modules for file, modules in files.items() if modules},
         }
 
     def _allowed(self, modules: Iterable[str]) -> list[str]:
-        return [
-            module
-            for module in modules
-            if module not in self.forbidden
-            and module.partition(".")[0] not in self._project_packages()
-        ]
-
-    def _project_packages(self) -> set[str]:
-        """The project under test may be installed like any library, so it goes by name."""
-        if self._project is None:
-            root: Path = self._session.config.rootpath
-            folders = [folder for parent in (root, root / "src") for folder in parent.glob("*/")]
-            self._project = {folder.name for folder in folders if (folder / "__init__.py").exists()}
-            self._project.add(root.name.replace("-", "_"))
-            self._project.update(coverage.measured_packages(self._session.config))
-            for item in {item.path: item for item in self._session.items}.values():
-                if module := getattr(item, "module", None):
-                    self._project.add(module.__name__.partition(".")[0])
-        return self._project
+        return [module for module in modules if not is_within(module, self.left_out)]

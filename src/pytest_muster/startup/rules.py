@@ -1,13 +1,10 @@
-"""How a run prepares its process and chooses start modes. `muster doctor` foretells it by these."""
+"""What a run sets up before the suite loads, and what a back end needs to be there."""
 
 from __future__ import annotations
 
 import functools
-import importlib.machinery
 import importlib.util
 import os
-import sys
-from collections.abc import Iterable
 
 import pytest
 
@@ -16,12 +13,9 @@ from pytest_muster.compat import xdist
 from pytest_muster.frameworks import threads
 from pytest_muster.frameworks.backends import BUILT_IN
 from pytest_muster.frameworks.backends.mpi import find_mpiexec
-from pytest_muster.startup import code, imports
-from pytest_muster.startup.hazards import Hazard
-from pytest_muster.startup.imports import Import
 
 _DEFAULTS = {
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or `torch.cuda.is_available()` would rule out fork
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or `torch.cuda.is_available()` would start CUDA
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
@@ -42,40 +36,6 @@ def set_variables(config: pytest.Config, thread_count: int) -> list[str]:
             patch.setenv(name, value)
     config.stash[keys.ORIGIN] = keys.Origin()
     return ours
-
-
-def choose_modes(asked: str, hazard: Hazard | None, for_ranks: Hazard | None) -> dict[bool, str]:
-    """By whether a gang has a back end."""
-    return {
-        with_ranks: asked if asked != "auto" else "preload" if found else "fork"
-        for with_ranks, found in [(False, hazard), (True, hazard or for_ranks)]
-    }
-
-
-def is_streamed(module: str) -> bool:
-    """Whether a template that is already there imports it as soon as the suite does."""
-    return "." not in module and module not in sys.stdlib_module_names
-
-
-def is_shadowed(module: str, path: list[str]) -> bool:
-    """Whether the suite has put a module of its own in front of one that is installed on `path`."""
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    if not file or code.is_installed(file):
-        return False
-    spec = importlib.machinery.PathFinder.find_spec(module, path)
-    return bool(spec and code.is_installed(spec.origin))
-
-
-def libraries(begun: Iterable[Import], session: pytest.Session) -> list[Import]:
-    """Those imports of collection that the `preload` template repeats."""
-    tests = {str(item.path) for item in session.items}
-    return [
-        each
-        for each in begun
-        if imports.is_library(each.module)
-        and (path := str(sys.modules[each.module].__file__)) not in tests
-        and os.path.basename(path) != "conftest.py"
-    ]
 
 
 def missing_framework(backend: str) -> str | None:

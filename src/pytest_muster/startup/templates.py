@@ -2,94 +2,127 @@
 
 from __future__ import annotations
 
-import gc
+import functools
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from pytest_muster import keys
+from pytest_muster.compat import cpython
 from pytest_muster.processes import output
+from pytest_muster.processes.channel import Channel
 from pytest_muster.processes.supervisor import Supervisor, Template
 from pytest_muster.processes.template import Unsafe
-from pytest_muster.startup.imports import Order
+from pytest_muster.startup import serving
+from pytest_muster.startup.imports import Import
+from pytest_muster.startup.preloading import Order, Preloader
 from pytest_muster.worker import boot
+
+NOTHING = Order([])
 
 
 class Source(NamedTuple):
     """Where one gang comes from."""
 
     mode: str
-    learned: Order | None = None  # what its template has imported beyond what the mode does
+    libraries: Order = NOTHING  # those that loading the suite imports
+    learned: Order | None = None  # those that tests import
 
 
 class Fault(NamedTuple):
     """Why a gang was never forked."""
 
     unsafe: Unsafe | None  # None if its template still serves
-    is_of_learned_modules: bool  # and is news: no earlier fault has told of it
     log: str
 
 
-class _Warm(NamedTuple):
-    """A branch of a template that has imported learned modules as well."""
-
+@dataclass(eq=False)
+class _Entry:
     template: Template
-    modules: set[str]
+    imports: list[Import]
+    parent: Template | None = None  # of a branch
 
 
 class Templates:
     def __init__(
-        self, supervisor: Supervisor, origin: keys.Origin, folder: Path, hash_seed: str
+        self,
+        supervisor: Supervisor,
+        origin: keys.Origin,
+        folder: Path,
+        hash_seed: str,
+        main: str = boot.__name__,
     ) -> None:
-        """New interpreters start in `folder`, as `origin` did."""
+        """New interpreters start in `folder`, as `origin` did, and call `serve` in `main`."""
         self.supervisor = supervisor
         self._origin = origin
         self._folder = folder
         self._hash_seed = hash_seed
-        self._by_mode: dict[str, Template] = {}
-        self._warm: dict[str, _Warm] = {}
+        self._main = main
+        self._of_session: Template | None = None
+        self._entries: list[_Entry] = []
 
-    @property
-    def is_preloading(self) -> bool:
-        return "preload" in self._by_mode
+    def fork_clean(self, preloader: Preloader, imports: list[Import]) -> None:
+        """Make a template of this process, which has run none of the user's code."""
+        forked = self.supervisor.fork_template()
+        if isinstance(forked, Channel):
+            folder, origin = self.supervisor.folder, self._origin
+            cpython.leave_program_for(
+                functools.partial(boot.serve_forked, forked, folder, preloader, origin)
+            )
+        self._entries.append(_Entry(forked, list(imports)))
 
-    def fork(self, session: pytest.Session) -> None:
-        gc.freeze()
-        duties = boot.duties(self.supervisor.folder, session)
-        self._by_mode["fork"] = self.supervisor.fork_template(duties)
-
-    def preload(self, order: Order) -> None:
-        self._base("preload").load(order)
-
-    def stop_preloading(self) -> None:
-        self._by_mode.pop("preload").kill()
+    def fork_session(self, session: pytest.Session, preloader: Preloader) -> None:
+        """Make a template of this process, with the suite loaded."""
+        preloader.freeze()
+        forked = self.supervisor.fork_template()
+        if isinstance(forked, Channel):
+            boot.serve_session(forked, self.supervisor.folder, preloader, session)
+        self._of_session = forked
 
     def get(self, source: Source) -> Template:
-        mode, order = source
-        if order is None:
-            return self._base(mode)
-        warm = self._warm.get(mode)
-        if warm is None or warm.modules - {each.module for each in order.imports}:
-            warm = self._warm[mode] = _Warm(self.supervisor.branch(self._base(mode)), set())
-        if new := [each for each in order.imports if each.module not in warm.modules]:
-            warm.template.load(order._replace(imports=new))
-            warm.modules.update(each.module for each in new)
-        return warm.template
+        is_fork = source.mode == "fork"
+        base = self._of_session if is_fork else self._with(source.libraries, None)
+        assert base
+        return self._with(source.learned, base) if source.learned else base
 
-    def fault(self, source: Source, template: Template) -> Fault:
-        unsafe, warm = template.trouble(), self._warm.get(source.mode)
-        is_of_learned_modules = False
-        if unsafe and warm and warm.template is template:
-            del self._warm[source.mode]
-            is_of_learned_modules = self._base(source.mode).trouble() is None
-        return Fault(unsafe, is_of_learned_modules, output.tail(self.supervisor.log))
+    def _with(self, order: Order, parent: Template | None) -> Template:
+        """A template that has made exactly these imports. An import cannot be taken back."""
+        wanted = list(order.imports)
+        usable = (
+            entry
+            for entry in self._entries
+            if entry.parent is parent and entry.imports == wanted[: len(entry.imports)]
+        )
+        entry = max(usable, key=lambda each: len(each.imports), default=None)
+        if entry is None:
+            entry = _Entry(self.supervisor.branch(parent) if parent else self._start(), [], parent)
+            self._entries.append(entry)
+        if missing := wanted[len(entry.imports) :]:
+            entry.template.load(order._replace(imports=missing))
+            entry.imports += missing
+        return entry.template
 
-    def _base(self, mode: str) -> Template:
-        if mode not in self._by_mode:
-            env = dict(self._origin.environment)
-            if env.get("PYTHONHASHSEED", "random") == "random":
-                env |= {"PYTHONHASHSEED": self._hash_seed, boot.OUR_HASH_SEED: "1"}
-            command = boot.command("serve_template", self._origin.path, self.supervisor.folder)
-            self._by_mode[mode] = self.supervisor.start_template(command, env, self._folder)
-        return self._by_mode[mode]
+    def discard_all(self) -> None:
+        """For when no gang has been started, or all have ended."""
+        for entry in self._entries:
+            entry.template.kill()
+        self._entries = []
+
+    def fault(self, template: Template) -> Fault:
+        entry = next((each for each in self._entries if each.template is template), None)
+        if entry and entry.parent and entry.parent.trouble() and not template.has_served():
+            template = entry.parent
+        if unsafe := template.trouble():
+            self._entries = [e for e in self._entries if template not in (e.template, e.parent)]
+            culprit = unsafe.module or serving.last_import(self.supervisor.folder, template.pid)
+            unsafe = unsafe._replace(module=culprit)
+        return Fault(unsafe, output.tail(self.supervisor.log))
+
+    def _start(self) -> Template:
+        env = dict(self._origin.environment)
+        if env.get("PYTHONHASHSEED", "random") == "random":
+            env |= {"PYTHONHASHSEED": self._hash_seed, serving.OUR_HASH_SEED: "1"}
+        command = serving.command(self._main, "serve", self._origin.path, self.supervisor.folder)
+        return self.supervisor.start_template(command, env, self._folder)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pytest_muster.processes import output
 from pytest_muster.processes.clock import monotonic
 from pytest_muster.processes.supervisor import Gang, Template
-from pytest_muster.startup.templates import Source
 from pytest_muster.station.orders import News, Output, Remains, Sampled
 from pytest_muster.worker.messages import Files
 
@@ -38,13 +37,10 @@ class Stint:
 class Party:
     """Ranks go by their numbers in the whole gang."""
 
-    def __init__(
-        self, number: int, gang: Gang, ranks: range, source: Source, template: Template
-    ) -> None:
+    def __init__(self, number: int, gang: Gang, ranks: range, template: Template) -> None:
         self.number = number
         self.gang = gang
         self.ranks = ranks
-        self.source = source
         self.template = template
         self.stint: Stint | None = None
         self.gpu_pids: set[int] = set()

@@ -16,6 +16,7 @@ from pytest_muster.machine.gpus import Driver
 from pytest_muster.processes.clock import monotonic
 from pytest_muster.processes.keeper import Exited
 from pytest_muster.processes.supervisor import Gang, Gone
+from pytest_muster.startup.early import EarlyWorkers
 from pytest_muster.startup.templates import Templates
 from pytest_muster.station import orders
 from pytest_muster.station.host import Host
@@ -36,8 +37,10 @@ class Station:
         templates: Templates,
         invocation: Callable[[], messages.Invocation],
         level_every: float,
+        early: EarlyWorkers | None = None,
     ) -> None:
-        """`invocation` is asked for once, if any worker has to collect for itself."""
+        """`invocation` is asked for once, when the first gang starts."""
+        self._early = early
         self._host = host
         self._driver = driver
         self._templates = templates
@@ -62,19 +65,23 @@ class Station:
 
     def _start(self, number: int, order: orders.Start) -> None:
         source, assignment = order
-        if source.mode != "fork" and self._invocation:
+        if self._invocation:
             self._invocation().save(self._supervisor.folder)
             self._invocation = None
         if self._driver and self._host.gpus:
             by_uuid = {gpu.uuid: gpu for gpu in self._host.gpus}
             visible = [by_uuid[uuid] for uuid in assignment.visible_gpus]
             assignment.environment |= self._driver.visibility(visible)
-        folder = self._supervisor.folder / str(number)
-        folder.mkdir()
-        assignment.save(folder)
-        template, ranks = self._templates.get(source), assignment.site.ranks
-        gang = self._supervisor.start(template, folder, len(ranks))
-        self._parties[number] = self._living[gang] = Party(number, gang, ranks, source, template)
+        ranks = assignment.site.ranks
+        if self._early is not None and (taken := self._early.take(source, assignment)):
+            gang, template = taken
+        else:
+            folder = self._supervisor.folder / str(number)
+            folder.mkdir()
+            assignment.save(folder)
+            template = self._templates.get(source)
+            gang = self._supervisor.start(template, folder, len(ranks))
+        self._parties[number] = self._living[gang] = Party(number, gang, ranks, template)
 
     def _pass_on(self, party: Party, order: orders.Order) -> None:
         gang = party.gang
@@ -100,6 +107,9 @@ class Station:
 
     def poll(self) -> Iterator[News]:
         """Wait briefly for news. Orders may be given while it is read."""
+        if self._early is not None:
+            self._early.end_first_wave()
+            self._early = None
         sampler = self._sampler
         sampler.take(self._living.values(), monotonic())
         patience = 0 if sampler.has_samples or self._answers else sampler.period / 2
@@ -155,4 +165,4 @@ class Station:
         if party.is_abandoned:  # its template hangs
             party.template.kill()
             sleep(0.1)
-        return orders.Left(self._templates.fault(party.source, party.template))
+        return orders.Left(self._templates.fault(party.template))

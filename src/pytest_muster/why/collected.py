@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import math
 import os
-import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
 
-from pytest_muster import options
+from pytest_muster import keys, options
 from pytest_muster.compat import timeouts
 from pytest_muster.history.records import Run
-from pytest_muster.processes.output import redirect, tail
+from pytest_muster.processes.output import sent_to, tail
 from pytest_muster.selection.nearest import Names
 from pytest_muster.selection.prefix import bare_id
 from pytest_muster.selection.requests import Requests
-from pytest_muster.startup.hazards import HazardWatch
-from pytest_muster.why import orders
+from pytest_muster.settings import Settings
+from pytest_muster.startup.imports import ImportLog
+from pytest_muster.startup.launcher import Launcher
+from pytest_muster.why import orders, subject
 from pytest_muster.why.commands import Commands, without_shuffling
 from pytest_muster.why.inquiry import Finding, Inquiry, InquiryError
 from pytest_muster.why.subject import Harmless
-from pytest_muster.why.trials import Start, Trials
+from pytest_muster.why.trials import Trials
 
 _USUAL_LIMIT = 60.0
 _LEAST_PATIENCE = 120.0
@@ -62,21 +62,16 @@ class PytestError(InquiryError):
         self.lines = lines
 
 
-class _ForkWatch(HazardWatch):
-    def found(self, place: str | None, deed: str) -> None:
-        if not deed.startswith("reads "):  # trials have no identity that a module could miss
-            super().found(place, deed)
-
-
 def ask(question: Question, say: Callable[[str], None]) -> Answer:
     with tempfile.TemporaryDirectory(prefix="muster-why-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         host = _Host(question, folder, say)
-        # Or `torch.cuda.is_available()` would rule out forks.
-        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         sys.argv[:] = ["pytest", *question.arguments]
-        with _output_to(folder / "output"):
-            code = pytest.main(list(question.arguments), plugins=[host.harmless, host])
+        with sent_to(folder / "output"):
+            try:
+                code = pytest.main(list(question.arguments), plugins=[host.harmless, host])
+            finally:
+                sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         if host.answer:
             return host.answer
         if host.error:
@@ -87,31 +82,14 @@ def ask(question: Question, say: Callable[[str], None]) -> Answer:
         raise PytestError(f"pytest ended with status {int(code)} before it ran the test", lines)
 
 
-@contextlib.contextmanager
-def _output_to(path: Path) -> Iterator[None]:
-    saved = {stream: os.dup(stream) for stream in (1, 2)}
-    for stream in saved:
-        redirect(stream, path)
-    try:
-        yield
-    finally:
-        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-        for file in filter(None, (sys.stdout, sys.stderr)):
-            file.flush()
-        for stream, copy in saved.items():
-            os.dup2(copy, stream)
-            os.close(copy)
-
-
 class _Host:
     def __init__(self, question: Question, folder: Path, say: Callable[[str], None]) -> None:
         self.answer: Answer | None = None
         self.error: Exception | None = None
         self.harmless = Harmless(folder / "tmp", serial=True)
         self._question = question
-        self._folder = folder
         self._say = say
-        self._start = Start()
+        self._origin = keys.Origin()
         self._began = time.monotonic()
         file, *self._names = question.test.split("::", 1)
         self._file = Path(os.path.abspath(file))
@@ -120,9 +98,8 @@ class _Host:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
-        self._watch = _ForkWatch(early_config, lambda: None)
-        early_config.add_cleanup(self._watch.stop)
-        early_config.pluginmanager.register(self._watch)
+        self._imports = ImportLog()
+        early_config.add_cleanup(self._imports.stop)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config = session.config
@@ -138,8 +115,7 @@ class _Host:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._watch.conclude()
-        gc.freeze()  # or each fork's first collection would copy every page
+        self._imports.stop()
         try:
             self.answer = self._inquire(session, self._find(session))
         except Exception as error:  # pytest would print it where nobody looks
@@ -169,15 +145,9 @@ class _Host:
         question, target = self._question, bare_id(item)
         run = question.last_run(session.config, self.harmless.given_history, target)
         places = _places(session)
-        hazard = str(self._watch.hazard) if self._watch.hazard else None
-        if places[target] != _HERE:
-            hazard = hazard or "the test has processes of its own"
         arguments = [*self._arguments, *without_shuffling(session.config)]
-        trials = Trials(
-            session, target, arguments, self._start, self._folder, self._limits(session, run),
-            can_fork=not hazard,
-            random_state=random.getstate() if self._watch.seeded_random else None,
-        )  # fmt: skip
+        launcher = self._launcher(session)
+        trials = Trials(launcher, target, arguments, self._limits(session, run))
         commands = Commands(
             session, question.arguments, was_distributed=self.harmless.was_distributed
         )
@@ -194,7 +164,18 @@ class _Host:
         inquiry = Inquiry(trials, commands, question.runs, self._say)
         finding = inquiry.explain(to_try)
         recorded = list(run.settings.arguments) if run else []
-        return Answer(target, finding, trials.count, hazard, inquiry.left_out, recorded)
+        why_cold = "of --muster-start=spawn" if launcher.mode == "spawn" else None
+        return Answer(target, finding, trials.count, why_cold, inquiry.left_out, recorded)
+
+    def _launcher(self, session: pytest.Session) -> Launcher:
+        config = session.config
+        config.stash[keys.ORIGIN] = self._origin
+        settings = Settings.read(config)
+        settings = replace(settings, start="spawn" if settings.start == "spawn" else "preload")
+        launcher = Launcher(config, settings, self._say, main=subject.__name__)
+        launcher.libraries.log = self._imports
+        launcher.take_stock(session)
+        return launcher
 
     def _limits(self, session: pytest.Session, run: Run | None) -> Callable[[str | None], float]:
         config, given = session.config, self._question.timeout

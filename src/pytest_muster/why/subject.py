@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import atexit
 import json
 import os
 import sys
 from collections.abc import Generator, Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
 from pytest_muster.compat import pytest_internals, xdist
 from pytest_muster.processes.channel import Channel, adopt
+from pytest_muster.processes.output import redirect
 from pytest_muster.selection.prefix import bare_id
+from pytest_muster.startup import serving
+from pytest_muster.startup.hidden import HiddenModules
+from pytest_muster.startup.preloading import Preloader
 from pytest_muster.worker import inheritance
 
 # A trial must not write over the files of the real run, stop early, or wait for a debugger.
@@ -23,6 +27,7 @@ _OVERRULED = {
     "log_file": os.devnull, "no_cov": True, "cacheclear": False, "maxfail": 0, "stepwise": False,
     "usepdb": False, "trace": False,
 }  # fmt: skip
+_SPEC_OF_MAIN = ModuleSpec("pytest.__main__", None)
 
 
 class Began(NamedTuple):
@@ -77,7 +82,7 @@ class Witness:
         self._ids: dict[str, str] = {}
         self._result = Ended("passed", "")
 
-    def arrange(self, session: pytest.Session) -> None:
+    def _arrange(self, session: pytest.Session) -> None:
         self._ids = {item.nodeid: bare_id(item) for item in session.items}
         if self._order is not None:
             items = {bare_id(item): item for item in session.items}
@@ -86,7 +91,7 @@ class Witness:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         session.config.option.continue_on_collection_errors |= self._order is not None
-        self.arrange(session)
+        self._arrange(session)
         return (yield)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
@@ -112,23 +117,42 @@ def _gist(report: pytest.TestReport) -> str:
     return pytest_internals.first_line_of_failure(report)
 
 
-def run_forked(session: pytest.Session, witness: Witness, folder: Path, random_state: Any) -> int:
-    inheritance.disown(random_state)
-    config = session.config
-    pytest_internals.use_base_temp(config, folder / "tmp")
-    pytest_internals.mute_reporter(config)
-    config.pluginmanager.register(witness)
-    witness.arrange(session)
-    for item, following in zip(session.items, [*session.items[1:], None], strict=True):
-        config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-    atexit._run_exitfuncs()
-    return 0
+class TrialSpec(NamedTuple):
+    arguments: list[str]
+    target: str
+    order: list[str] | None
+    is_cold: bool  # It runs in a new interpreter.
+
+    def save(self, folder: Path) -> None:
+        (folder / "trial.json").write_text(json.dumps(self))
+
+    @staticmethod
+    def read(folder: Path) -> TrialSpec:
+        return TrialSpec(*json.loads((folder / "trial.json").read_bytes()))
 
 
-def run_fresh(folder: str, descriptor: str) -> int:
-    """The main function of a new interpreter."""
-    arguments, target, order = json.loads(Path(folder, "trial.json").read_bytes())
-    witness = Witness(Channel(adopt(int(descriptor))), target, order)
+def serve(run_folder: str, channel: str) -> NoReturn:
+    """The main function of the template that trials are forked from."""
+    preloader = Preloader()
+    forked = serving.wait_for_fork(Channel(adopt(int(channel))), Path(run_folder), preloader)
+    os.close(forked.tickets)
+    for stream in 1, 2:
+        redirect(stream, Path(forked.folder, "output"))
+    serving.forget_our_hash_seed()
+    if TrialSpec.read(Path(forked.folder)).is_cold:
+        os.set_inheritable(forked.channel, True)
+        command = serving.command(__name__, "run", sys.path, forked.folder, forked.channel)
+        os.execv(sys.executable, command)
+    inheritance.disown(preloader)
+    run(forked.folder, str(forked.channel), preloader)
+
+
+def run(folder: str, descriptor: str, preloader: Preloader | None = None) -> NoReturn:
+    arguments, target, order, _ = TrialSpec.read(Path(folder))
+    channel, preloader = Channel(adopt(int(descriptor))), preloader or Preloader()
+    HiddenModules(preloader, channel.send)
     sys.argv[:] = ["pytest", *arguments]
+    vars(sys.modules["__main__"]).update(__file__=pytest.__file__, __spec__=_SPEC_OF_MAIN)
     harmless = Harmless(Path(folder, "tmp"), serial=order is not None)
-    return int(pytest.main(arguments, plugins=[harmless, witness]))
+    status = pytest.main(arguments, plugins=[harmless, Witness(channel, target, order)])
+    inheritance.end_interpreter(preloader, int(status))

@@ -1,36 +1,26 @@
-"""Runs one trial at a time, in a forked process or a new interpreter, and watches from outside."""
+"""Runs one trial at a time, from a template or in a new interpreter, and watches from outside."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-import selectors
 import shutil
-import signal
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import pytest
-
-from pytest_muster.processes import keeper, tree
-from pytest_muster.processes.channel import Channel, adopt, socket_pair
-from pytest_muster.processes.output import redirect, tail
-from pytest_muster.why import subject
-from pytest_muster.why.subject import Began, Ended
-from pytest_muster.worker.boot import ADOPT_PATH
+from pytest_muster.processes import tree
+from pytest_muster.processes.clock import monotonic
+from pytest_muster.processes.keeper import Exited
+from pytest_muster.processes.output import tail
+from pytest_muster.processes.supervisor import Gang, Gone
+from pytest_muster.scheduling.model import Shape
+from pytest_muster.startup.hidden import Stale
+from pytest_muster.startup.launcher import Launcher
+from pytest_muster.why.subject import Began, Ended, TrialSpec
 
 _SECONDS_TO_EXIT = 5.0
+_SECONDS_TO_DIE = 15.0
 _LONGEST_WAIT = 3600.0
-_FRESH = (
-    f"{ADOPT_PATH}; from {subject.__name__} import run_fresh; sys.exit(run_fresh(*sys.argv[2:]))"
-)
 
 
 class Trial(NamedTuple):
@@ -43,119 +33,91 @@ class Trial(NamedTuple):
         return self.outcome == "failed"
 
 
-@dataclass(frozen=True)
-class Start:
-    """This process as it was before pytest, or any conftest file, changed it."""
-
-    directory: str = field(default_factory=os.getcwd)
-    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
-    path: list[str] = field(default_factory=lambda: list(sys.path))
-
-
 @dataclass
 class Trials:
-    session: pytest.Session
+    launcher: Launcher
     target: str
     arguments: Sequence[str]
-    start: Start
-    folder: Path
     limit_of: Callable[[str | None], float]  # seconds for a test, or for starting up
-    can_fork: bool
-    random_state: Any
     count: int = 0
 
     def after(self, earlier: Sequence[str]) -> Trial:
         """Run the target after these tests, with the whole suite collected."""
-        order = [*earlier, self.target]
-        if not self.can_fork:
-            return self._fresh(self.arguments, order)
-
-        def main(folder: Path, descriptor: int) -> int:
-            witness = subject.Witness(Channel(adopt(descriptor)), self.target, order)
-            return subject.run_forked(self.session, witness, folder, self.random_state)
-
-        return self._run(main)
+        is_cold = self.launcher.mode == "spawn"
+        return self._run(
+            TrialSpec([*self.arguments], self.target, [*earlier, self.target], is_cold)
+        )
 
     def command(self, arguments: Sequence[str]) -> Trial:
-        """Run pytest with exactly these arguments."""
-        return self._fresh(arguments, None)
+        """Run pytest with exactly these arguments, in a new interpreter."""
+        return self._run(TrialSpec([*arguments], self.target, None, is_cold=True))
 
-    def _fresh(self, arguments: Sequence[str], order: list[str] | None) -> Trial:
-        def main(folder: Path, descriptor: int) -> int:
-            (folder / "trial.json").write_text(json.dumps([list(arguments), self.target, order]))
-            redirect(0, os.devnull)
-            for stream in 1, 2:
-                redirect(stream, folder / "output")
-            os.chdir(self.start.directory)
-            os.set_inheritable(descriptor, True)
-            flags = vars(subprocess)["_args_from_interpreter_flags"]()
-            words = [*flags, "-c", _FRESH, json.dumps(self.start.path), folder, str(descriptor)]
-            os.execve(sys.executable, [sys.executable, *words], self.start.environment)
-
-        return self._run(main)
-
-    def _run(self, main: Callable[[Path, int], int]) -> Trial:
+    def _run(self, spec: TrialSpec) -> Trial:
         self.count += 1
-        folder = Path(tempfile.mkdtemp(dir=self.folder))
-        (lifeline, keepers_end), (events, subjects_end) = socket_pair(), socket_pair()
+        while (trial := self._attempt(spec)) is None:
+            pass
+        return trial
 
-        def keep() -> None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            lifeline.close()
-            events.close()
-            no_tickets = os.open(os.devnull, os.O_RDONLY)
-            ends = [keepers_end.detach(), subjects_end.detach(), no_tickets]
-            keeper.keep(str(folder), ends, lambda _, __, descriptor, ___: main(folder, descriptor))
-
-        # Python would drop a KeyboardInterrupt that came in one of the handlers around a fork.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        pid = None
+    def _attempt(self, spec: TrialSpec) -> Trial | None:
+        """None if a preloaded library has turned out unfit."""
+        launcher, supervisor = self.launcher, self.launcher.templates.supervisor
+        folder = supervisor.folder / str(self.count)
+        folder.mkdir()
+        spec.save(folder)
+        source = launcher.source_for(Shape())
+        template = launcher.templates.get(source)
+        gang = supervisor.start(template, folder, 1)
         try:
-            try:
-                with keepers_end, subjects_end:
-                    pid = tree.fork(keep)
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            return self._watch(Channel(lifeline), Channel(events), folder)
+            trial, stale = self._watch(gang, folder)
         finally:
-            lifeline.close()  # at which the keeper ends all that the trial started
-            if pid:
-                with contextlib.suppress(ChildProcessError):  # a suite may ignore SIGCHLD
-                    os.waitpid(pid, 0)
-            events.close()
+            self._end(gang)
             shutil.rmtree(folder, ignore_errors=True)
+        if stale:
+            launcher.avoid_stale(source, Shape(), stale)
+            return None
+        if not gang.pids and launcher.recover(source, launcher.templates.fault(template)):
+            return None
+        return trial
 
-    def _watch(self, lifeline: Channel, events: Channel, folder: Path) -> Trial:
+    def _end(self, gang: Gang) -> None:
+        """Wait until all that the trial started is gone, as it could disturb the next one."""
+        supervisor = self.launcher.templates.supervisor
+        gang.keeper.offer("end")
+        deadline = monotonic() + _SECONDS_TO_DIE
+        while gang.pids and not gang.keeper.ended and monotonic() < deadline:
+            list(supervisor.poll(0.1))
+        supervisor.forget(gang)
+
+    def _watch(self, gang: Gang, folder: Path) -> tuple[Trial, list[Stale]]:
         running: str | None = None
         result: Ended | None = None
+        stale: list[Stale] = []
         fate = ""
         limit = self.limit_of(None)
         deadline = monotonic() + limit
-        with selectors.DefaultSelector() as selector:
-            for channel in lifeline, events:
-                selector.register(channel.socket, selectors.EVENT_READ)
-            while not fate:
-                selector.select(min(deadline - monotonic(), _LONGEST_WAIT))
-                now = monotonic()  # before listening, so that all news up to then counts
-                exits = [each.code for each in lifeline.drain() if isinstance(each, keeper.Exited)]
-                was_open = not events.ended
-                for event in events.drain():
-                    if isinstance(event, Began):
-                        running, limit = event.test, self.limit_of(event.test)
+        while not fate:
+            is_late = (
+                monotonic() >= deadline
+            )  # This comes first, so that all news until then counts.
+            wait = max(0, min(deadline - monotonic(), _LONGEST_WAIT))
+            for _, _, event in self.launcher.templates.supervisor.poll(wait):
+                match event:
+                    case Began(test):
+                        running, limit = test, self.limit_of(test)
                         deadline = monotonic() + limit
-                    else:
+                    case Ended(outcome):
                         result = event
-                        if event.outcome != "failed":  # a failure is told before its teardown
+                        if outcome != "failed":  # A failure is told before its teardown.
                             deadline = monotonic() + _SECONDS_TO_EXIT
-                if was_open and events.ended:
-                    selector.unregister(events.socket)
-                if exits or lifeline.ended:
-                    fate = f"its process {tree.describe_exit(exits[0] if exits else 1)}"
-                elif now >= deadline:
-                    fate = f"it was still running after {limit:g} s"
+                    case Stale():
+                        stale.append(event)
+                    case Exited() | Gone():
+                        fate = f"its process {tree.describe_exit(gang.exit_codes.get(0, 1))}"
+            if is_late and not fate and monotonic() >= deadline:
+                fate = f"it was still running after {limit:g} s"
         if result:
-            return Trial(*result)
+            return Trial(*result), stale
         if running == self.target:
-            return Trial("failed", fate)
+            return Trial("failed", fate), stale
         last_line = tail(folder / "output").strip().rpartition("\n")[2]
-        return Trial("not run", fate if running else f"{fate}: {last_line}", running)
+        return Trial("not run", fate if running else f"{fate}: {last_line}", running), stale

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 import pytest
 
 from pytest_muster.selection.prefix import bare_id
 from pytest_muster.worker.messages import Invocation
+from pytest_muster.worker.parameters import Description, describe
 
 
 def _function(test: str) -> str:
@@ -47,5 +48,40 @@ def match(
             for number, item in zip(numbers, spare[function], strict=True):
                 found[number] = item
 
+    _follow_parameters(wanted, invocation.parameters, found)
     taken = set(found)
     return found[: len(invocation.tests)], [bare_id(item) for item in selected if item not in taken]
+
+
+def _follow_parameters(
+    tests: list[str], wanted: list[Description], found: list[pytest.Item | None]
+) -> None:
+    """Where an id stands for another object here, swap the items of that test function."""
+    numbers = [number for number, item in enumerate(found) if item and wanted[number]]
+    ours = dict(zip(numbers, describe(filter(None, map(found.__getitem__, numbers))), strict=True))
+    differing: defaultdict[str, list[int]] = defaultdict(list)
+    for number in numbers:
+        if ours[number] != wanted[number]:
+            differing[_function(tests[number])].append(number)
+    for group in differing.values():
+        keys, our_keys = _keys([wanted[n] for n in group], [ours[n] for n in group])
+        if Counter(keys) != Counter(our_keys):
+            continue
+        moved = [place for place, key in enumerate(keys) if key != our_keys[place]]
+        by_key = defaultdict(list)
+        for place in reversed(moved):
+            by_key[our_keys[place]].append(found[group[place]])
+        for place in moved:
+            found[group[place]] = by_key[keys[place]].pop()
+
+
+def _keys(*sides: list[Description]) -> list[list[tuple[object, ...]]]:
+    """Each test's features, without those that differ between processes, as random ones do."""
+    tables = [
+        [{(name, path): value for name, each in test for path, value in each} for test in side]
+        for side in sides
+    ]
+    paths = dict.fromkeys(path for row in tables[0] for path in row)
+    columns = {p: [Counter(row.get(p) for row in table) for table in tables] for p in paths}
+    steady = [path for path, (theirs, ours) in columns.items() if theirs == ours]
+    return [[tuple(map(row.get, steady)) for row in table] for table in tables]

@@ -1,32 +1,38 @@
-"""Parts a forked process from the state that it shares with its parent and its siblings."""
+"""Makes a forked process begin and end as a new interpreter would."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
+import gc
 import logging
 import os
 import random
 import stat
 import sys
+import traceback
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
-from pytest_muster.frameworks import generators
-from pytest_muster.startup.hazards import open_descriptors
+from pytest_muster.compat import cpython
+from pytest_muster.frameworks.backends import mpi
+from pytest_muster.startup import code
+from pytest_muster.startup.fork_safety import open_descriptors
+from pytest_muster.startup.preloading import Preloader, flush, writable_files
 
 
-def disown(random_state: Any) -> None:
+def disown(preloader: Preloader, random_state: Any = None) -> None:
     """`random_state` is that of the `random` module if the suite seeded it: a fork reseeds it."""
-    _forget_exit_handlers()
     _reopen_files()
-    generators.reseed_unseeded()
+    preloader.generators.reseed()
     if random_state:
         random.setstate(random_state)
 
 
-def _forget_exit_handlers() -> None:
-    """The parent's would delete what it still uses. Those that tests register do run."""
+def forget_exit_handlers() -> None:
+    """Those of a loaded suite would delete what the controller still uses."""
     atexit._clear()
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
@@ -47,3 +53,55 @@ def _reopen_files() -> None:
                 os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(own, descriptor, os.get_inheritable(descriptor))
                 os.close(own)
+
+
+@contextlib.contextmanager
+def never_returning() -> Iterator[None]:
+    """For a fork whose stack holds the controller's frames, which must not run here."""
+    try:
+        yield
+    except BaseException:
+        os.write(2, traceback.format_exc().encode(errors="replace"))
+    os._exit(1)
+
+
+def end_interpreter(preloader: Preloader, status: int) -> NoReturn:
+    """End in the usual way, but leave the preloaded libraries standing, which saves time."""
+    _run_exit_handlers(preloader)
+    names = (name for step in preloader.steps for name in step.modules)
+    cpython.skip_teardown(n for n in names if n.partition(".")[0] not in sys.stdlib_module_names)
+    raise SystemExit(status)
+
+
+def end_rank(preloader: Preloader, status: int) -> NoReturn:
+    """End without native destructors: a process group's threads would abort the process."""
+    _run_exit_handlers(preloader)
+    for module in reversed(list(sys.modules.values())):
+        variables = cpython.namespace(module)
+        if code.is_the_projects(variables.get("__spec__")):
+            variables.update(dict.fromkeys(name for name in variables if name[:2] != "__"))
+    gc.collect()
+    end_at_once(preloader, status)
+
+
+def end_inherited_session(preloader: Preloader, status: int) -> NoReturn:
+    _run_exit_handlers(preloader)
+    end_at_once(preloader, status)
+
+
+def end_at_once(preloader: Preloader, status: int) -> NoReturn:
+    _flush_files(preloader)
+    ctypes.CDLL(None).fflush(None)
+    os._exit(status)
+
+
+def _run_exit_handlers(preloader: Preloader) -> None:
+    _flush_files(preloader)  # A thread or a handler may never end, and get this process killed.
+    cpython.run_exit_handlers()
+    mpi.finalize()
+    _flush_files(preloader)
+
+
+def _flush_files(preloader: Preloader) -> None:
+    for file in *writable_files(gc.get_objects()), *preloader.files, sys.stdout, sys.stderr:
+        flush(file)

@@ -6,8 +6,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
-from os import getcwd, getpid  # the real ones, whatever a test puts in their place
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import pytest
@@ -16,6 +15,7 @@ from pytest_muster.compat import coverage, pytest_internals, snapshots, test_cas
 from pytest_muster.frameworks import failures
 from pytest_muster.frameworks.backends.base import Backend
 from pytest_muster.processes.clock import monotonic
+from pytest_muster.startup.hidden import Stale
 from pytest_muster.worker.health import Health
 from pytest_muster.worker.learner import Learner
 from pytest_muster.worker.link import Link
@@ -44,7 +44,9 @@ class Loop:
         health: Health,
         backend: Backend | None,
         learner: Learner | None,
+        stale: list[Stale],
     ) -> None:
+        """`stale` grows when a test imports a preloaded module that does not fit it."""
         self.course = Course.GO_ON
         self.thread_origins: dict[threading.Thread, str] = {}
         self.collection_errors = ""
@@ -55,17 +57,21 @@ class Loop:
         self._meter = meter
         self._backend = backend
         self._learner = learner
+        self._stale = stale
         self._health = health
-        self._folder = getcwd()
+        self._folder = os.getcwd()
         self._threads = threading.active_count()
         self._test = 0
         self._phase_pid = link.pid
         self._ticket: int | None = None  # the next one, once it is claimed
         self._kept_for: pytest.Item | None = None  # whose fixtures the last teardown kept
+        self._guess: pytest.Item | None = None  # the `nextitem` that the protocol was given
         self._torn_down = False
+        self._tears_down_twice = False
         self._raised = False
 
-    def run(self) -> None:
+    def __iter__(self) -> Iterator[tuple[pytest.Item, pytest.Item | None]]:
+        """Each test and its `nextitem`. The caller runs it, to have no frame of ours above it."""
         pytest_internals.before_each_phase(self._session.config, self._phase_begins)
         ticket: int | None = None
         while self.course is Course.GO_ON:
@@ -73,26 +79,32 @@ class Loop:
                 ticket = self._link.ticket(wait=True)
             if ticket is None or ticket == FINISH:
                 return
-            self._run_test(ticket)
+            if item := self._begin_test(ticket):
+                yield item, self._guess
+                self._tidy_up(item)
+            else:
+                self._report_missing()
+            self._end_test()
             ticket = self._ticket
 
-    def _run_test(self, test: int) -> None:
-        session, link, item = self._session, self._link, self._items[test]
+    def _begin_test(self, test: int) -> pytest.Item | None:
+        link, item = self._link, self._items[test]
         if item and self._kept_for not in (None, item):
-            pytest_internals.tear_down_for(session, item)
+            pytest_internals.tear_down_for(self._session, item)
         link.send(Phase(test, "setup", []))
         self._test, self._ticket, self._torn_down, self._raised = test, None, False, False
         self._health.begin_test()
         link.test = test
         if self._backend:
             self._backend.begin_test()
-        if item is None:
-            self._report_missing()
-        else:
-            # Only a guess, as pytest wants one now. The real one is chosen at teardown.
-            self._kept_for = self._items[test + 1] if test + 1 < len(self._items) else None
-            session.config.hook.pytest_runtest_protocol(item=item, nextitem=self._kept_for)
-            self._tidy_up(item)
+        if item:
+            # pytest wants one now. The real one is chosen at teardown.
+            following = self._items[test + 1] if test + 1 < len(self._items) else None
+            self._kept_for = self._guess = following
+        return item
+
+    def _end_test(self) -> None:
+        link = self._link
         link.end_test()
         done = self._summarize()
         link.test = None
@@ -110,7 +122,7 @@ class Loop:
 
     def _tidy_up(self, item: pytest.Item) -> None:
         try:
-            getcwd()
+            os.getcwd()
         except FileNotFoundError:
             os.chdir(self._folder)
         if threading.active_count() != self._threads:
@@ -124,7 +136,7 @@ class Loop:
     def _must_retire(self) -> bool:
         session = self._session
         stopping = session.shouldfail or session.shouldstop
-        return bool(stopping or self._link.interrupted or self._health.is_poisoned)
+        return bool(stopping or self._link.interrupted or self._health.is_poisoned or self._stale)
 
     def _summarize(self) -> Done:
         session, health = self._session, self._health
@@ -139,14 +151,14 @@ class Loop:
         done.usage, done.held = self._meter.end_test()
         if self._learner:
             done.imported = self._learner.new_imports()
-            done.missed_variables = self._learner.missed_variables()
+        done.stale = self._stale or None
         if self._backend and not self._raised:
             done.footing = self._backend.footing()
         return done
 
     def _phase_begins(self, when: str, arguments: dict[str, Any]) -> None:
         item = arguments["item"]
-        self._phase_pid = getpid()
+        self._phase_pid = os.getpid()
         if self._phase_pid != self._link.pid:
             return  # a plugin such as pytest-forked runs the test in a child, and reports for it
         if when == "setup" and not self._torn_down:
@@ -155,11 +167,36 @@ class Loop:
             self._meter.relieve()  # a plugin is repeating the test
         elif when == "teardown":
             self._torn_down = True
-            arguments["nextitem"] = self._choose_next()
+            self._prepare_teardown(arguments)
             self._meter.sample_gpus()
         elif self._backend and test_cases.is_unittest(item):
             test_cases.before_tear_down(item, self._meet_before_tear_down)
         self._link.send(Phase(self._test, when, self._relay.take_reports()))
+
+    def _prepare_teardown(self, arguments: dict[str, Any]) -> None:
+        following, given = self._choose_next(), arguments["nextitem"]
+        if given is not self._guess and given is not None and not isinstance(given, pytest.Item):
+            self._kept_for = given  # A plugin that repeats the test tears down what it wants to.
+        elif given is self._guess and pytest_internals.expects_failure(arguments["item"]):
+            self._tears_down_twice = given is not None and given is not following
+            arguments["nextitem"] = given
+        else:
+            arguments["nextitem"] = following
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        """`xfail` excuses the teardown that the test would have under plain pytest, and no more."""
+        __tracebackhide__ = True
+        try:
+            return (yield)
+        finally:
+            if self._tears_down_twice:
+                self._tears_down_twice = False
+                try:
+                    pytest_internals.tear_down_for(self._session, self._kept_for)
+                except BaseException:
+                    pytest_internals.expect_no_failure(item)
+                    raise
 
     def _meet_before_tear_down(self, error: BaseException | None) -> None:
         self._tell_of(error)
@@ -193,7 +230,7 @@ class Loop:
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> None:
         error = call.excinfo.value if call.excinfo else None
-        if getpid() != self._phase_pid:
+        if os.getpid() != self._phase_pid:
             _end_forked_child(error)
         self._health.examine(call)
         ends_the_test = self._backend and call.excinfo and call.when != "teardown"

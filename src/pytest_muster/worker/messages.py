@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import enum
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_muster.frameworks.backends.base import Footing, Site
 from pytest_muster.scheduling.model import Held
+from pytest_muster.startup.hidden import Stale
+from pytest_muster.startup.imports import Import
+from pytest_muster.worker.parameters import Description
 
 # A ticket is a test's number or one of these. A ticket below PARK parks too, and keeps the
 # fixtures of test number `PARK - 1 - ticket`.
@@ -22,6 +26,7 @@ class Assignment:
     """Everything that a gang needs in order to start. It lies in the gang's folder."""
 
     mode: str
+    lane: int
     ranks: int
     site: Site
     backend: str
@@ -34,8 +39,11 @@ class Assignment:
     gpus_per_rank: int
     visible_gpus: tuple[str, ...]
     learns: bool  # whether to report the modules that tests import
-    has_learned_modules: bool
+    excluded_modules: frozenset[str] = frozenset()  # These are never imported ahead.
     files: list[str] | None = None  # where it is enough to collect these
+    inert_files: Sequence[str] = ()  # These need not even be imported, unless they are collected.
+    earlier_results: dict[int, bool] = field(default_factory=dict)  # that later tests depend on
+    is_early: bool = False  # It waits for its final assignment once it has loaded the suite.
     random_state: object = None
 
     def save(self, folder: Path) -> None:
@@ -52,15 +60,20 @@ class Invocation(NamedTuple):
 
     arguments: list[str]
     argv: list[str]
+    main: tuple[str | None, str | None]  # the file and the name of the module `__main__`
+    coverage: bytes | None  # the settings of `coverage run`
     tests: list[str]
     deselected: list[str]
+    parameters: list[Description]  # of the tests, and then of those that are deselected
     environment: dict[str, str]  # after collection
     must_match: bool = False  # a worker that collects other tests is to run none
     is_partial: bool = False  # the controller has left out tests that `deselected` does not name
     options: tuple[tuple[str, object], ...] = ()  # values that replace those of the arguments
 
     def save(self, run_folder: Path) -> None:
-        (run_folder / "invocation").write_bytes(pickle.dumps(self))
+        # An early worker may be reading the one from before collection.
+        (run_folder / "next-invocation").write_bytes(pickle.dumps(self))
+        (run_folder / "next-invocation").replace(run_folder / "invocation")
 
     @staticmethod
     def read(run_folder: Path) -> Invocation:
@@ -84,6 +97,14 @@ class Files(NamedTuple):
 # From a worker
 
 
+class Loading(NamedTuple):
+    """The worker exists, and begins to load the suite."""
+
+
+class Loaded(NamedTuple):
+    """An early worker has collected, and waits to hear whether it is wanted."""
+
+
 class Ready(NamedTuple):
     unexpected_tests: list[str]
 
@@ -96,10 +117,11 @@ class OtherTests(NamedTuple):
     errors: str
 
 
-class Stale(NamedTuple):
-    """Modules imported ahead have read variables that differ in this worker. It runs nothing."""
+class StaleModules(NamedTuple):
+    """Modules that were imported ahead do not fit the suite as it loads here. It runs nothing."""
 
-    variables: list[str]
+    found: list[Stale]
+    imports: list[Import]  # those that the suite made
 
 
 class CannotJoin(NamedTuple):
@@ -153,7 +175,7 @@ class Usage(NamedTuple):
 
 class Warned(NamedTuple):
     text: str
-    category: tuple[str, str, Any]  # module, name and nearest built-in class
+    category: tuple[str, str, str]  # module, name, and the name of the nearest built-in class
     filename: str
     line: int
     when: str
@@ -172,7 +194,7 @@ class Done:
     ran_out_of: str = ""  # "gpu" or "ram"
     footing: Footing | None = None
     imported: list[tuple[str, bool]] | None = None  # module, and whether it can be imported ahead
-    missed_variables: list[str] | None = None  # set by the test after learned modules read them
+    stale: list[Stale] | None = None  # The test imported these, so its result is void.
 
 
 class Recorded(NamedTuple):

@@ -15,6 +15,7 @@ from pytest_muster.worker.messages import Phase, Recorded, Warned
 
 class Relay:
     def __init__(self, config: pytest.Config, link: Link) -> None:
+        self.has_failures = False
         self._config = config
         self._link = link
         self._reports: list[dict[str, Any]] = []
@@ -32,6 +33,7 @@ class Relay:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         config = self._config
+        self.has_failures |= report.failed
         if self._subtest_failed:
             # This is where pytest fails a test for its subtests, by a count that only we have.
             config.hook.pytest_report_teststatus(report=report, config=config)
@@ -46,13 +48,22 @@ class Relay:
         self, warning_message: warnings.WarningMessage, when: str, nodeid: str
     ) -> None:
         kind = warning_message.category
-        built_in = next(base for base in kind.__mro__ if base.__module__ == builtins.__name__)
+        bases = (base for base in kind.__mro__ if base.__module__ == builtins.__name__)
+        built_in = next((base for base in bases if issubclass(base, Warning)), Warning)
         self._warnings.append(
             Warned(
-                str(warning_message.message), (kind.__module__, kind.__name__, built_in),
-                warning_message.filename, warning_message.lineno, when, nodeid,
+                _text(warning_message.message),
+                (str(kind.__module__), kind.__name__, built_in.__name__), warning_message.filename,
+                warning_message.lineno, when, nodeid,
             )
         )  # fmt: skip
+
+
+def _text(warning: object) -> str:
+    try:
+        return str(warning)
+    except Exception:  # Its `__str__` is the suite's.
+        return object.__repr__(warning)
 
 
 class JunitStandIn:

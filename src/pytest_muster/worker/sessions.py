@@ -1,79 +1,118 @@
-"""The two ways in which a worker comes by a pytest session: it inherits one, or starts its own."""
+"""The two ways in which a worker comes by a pytest session: it starts its own, or inherits one."""
 
 from __future__ import annotations
 
 import os
 import sys
 import traceback
+import zlib
 from collections.abc import Generator, Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
 from pytest_muster import keys
-from pytest_muster.compat import coverage, pytest_internals, reruns, xdist
-from pytest_muster.worker import catalogue
-from pytest_muster.worker.messages import Invocation, OtherTests
+from pytest_muster.compat import coverage, plugins, pytest_internals, reruns, xdist
+from pytest_muster.startup.imports import ImportLog
+from pytest_muster.worker import catalogue, inheritance
+from pytest_muster.worker.messages import Invocation, Loading, OtherTests, StaleModules
 from pytest_muster.worker.worker import Worker
 
 
-def continue_inherited(worker: Worker, session: pytest.Session, inherited: dict[str, str]) -> None:
+def continue_inherited(worker: Worker, session: pytest.Session) -> NoReturn:
     """Be a worker in the session that the template was forked from."""
     config: Any = session.config
     xdist.pose_as_worker(config, worker.assignment.workerinputs[worker.rank])
     xdist.detach_report_writers(config)
     reruns.connect_forked_worker(config)
-    worker.check_freshness(inherited)
+    worker.measure_coverage(Invocation.read(worker.folder.parent))
     worker.adopt(config)
     worker.prepare_backend()
     try:
         with pytest_internals.own_cleanups(config):
-            worker.serve(session, session.items)
+            with worker.serving(session, session.items) as tests:
+                for item, following in tests:
+                    config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             os.chdir(session.startpath)
-            session.exitstatus = before = _exit_status(session)
-            config.hook.pytest_sessionfinish(session=session, exitstatus=before)
-            worker.compare_exit_status(before, session.exitstatus)
+            session.exitstatus = pytest.ExitCode(bool(session.testsfailed))
+            config.hook.pytest_sessionfinish(session=session, exitstatus=session.exitstatus)
+            worker.check_exit_status(session.exitstatus)
     except pytest.exit.Exception as stop:
-        worker.compare_exit_status(_exit_status(session), stop.returncode or 0)
+        worker.check_exit_status(stop.returncode or 0)
     except Exception:
         worker.error = worker.error or traceback.format_exc()
     coverage.save(config)
     worker.finish(config)
-
-
-def _exit_status(session: pytest.Session) -> pytest.ExitCode:
-    return pytest.ExitCode.TESTS_FAILED if session.testsfailed else pytest.ExitCode.OK
+    if worker.has_lost_its_peers:
+        inheritance.end_at_once(worker.preloader, 0)
+    inheritance.end_inherited_session(worker.preloader, 0)
 
 
 class NewSession:
-    """The plugin that makes a worker of a pytest run that collects for itself."""
+    """The plugin that makes a worker of a pytest run that loads the suite for itself."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._invocation = Invocation.read(worker.folder.parent)
         self._deselected: list[pytest.Item] = []
         self._errors: list[str] = []
-        self._exit_status = 0
-        self._config: pytest.Config | None = None
+        self._config: pytest.Config | None = None  # once it serves
         self._files = set(worker.assignment.files or ())
+        self._skipped = set(worker.assignment.inert_files) - self._files
 
-    def run(self) -> int:
-        sys.argv[:] = self._invocation.argv
-        if self._worker.assignment.backend == "jax":  # it is imported before any conftest file
-            suite = self._invocation.environment
+    def run(self) -> NoReturn:
+        worker, invocation = self._worker, self._invocation
+        self._pose_as_the_program()
+        worker.measure_coverage(invocation)
+        if worker.assignment.backend == "jax":  # It is imported before any conftest file.
+            suite = invocation.environment
             os.environ.update({name: suite[name] for name in suite if name[:4] in ("JAX_", "XLA_")})
-        self._worker.prepare_backend()
+        worker.prepare_backend()
+        if not worker.assignment.backend:
+            worker.link.send(Loading())
+        self._log = ImportLog(worker.assignment.excluded_modules)
         # A library imported ahead may have imported a plugin, whose asserts are then not rewritten.
         tolerant = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
-        given = self._invocation.arguments
-        at = given.index("--") if "--" in given else len(given)  # last, to win over `-W error`
-        code = pytest.main([*given[:at], *tolerant, *given[at:]], plugins=[self])
-        if self._config is None:
-            return int(code) or 1
-        self._worker.compare_exit_status(self._exit_status, code)
-        self._worker.finish(self._config)
-        return 0
+        given = invocation.arguments
+        at = given.index("--") if "--" in given else len(given)  # It goes last, after `-W error`.
+        try:
+            status = int(pytest.main([*given[:at], *tolerant, *given[at:]], plugins=[self]))
+        except (Exception, SystemExit) as error:
+            status = self._status_after(error)
+        self._end(status)
+
+    def _pose_as_the_program(self) -> None:
+        """Tests may look at these, and multiprocessing does."""
+        sys.argv[:] = self._invocation.argv
+        main, (file, name) = vars(sys.modules["__main__"]), self._invocation.main
+        if file and "__file__" not in main:
+            main.update(__file__=file, __spec__=name and ModuleSpec(name, None, origin=file))
+
+    def _status_after(self, error: BaseException) -> int:
+        if isinstance(error, SystemExit) and not error.code:
+            return 0
+        text = "".join(traceback.format_exception(error))
+        if self._config:
+            self._worker.error = self._worker.error or text
+        else:
+            os.write(2, text.encode(errors="replace"))
+        return pytest.ExitCode.INTERNAL_ERROR
+
+    def _end(self, status: int) -> NoReturn:
+        worker = self._worker
+        if self._config:
+            worker.check_exit_status(status)
+            worker.finish(self._config)
+        elif worker.stale:
+            worker.link.send(StaleModules(worker.stale, self._log.libraries()))
+        status = 0 if self._config else status or 1
+        if worker.has_lost_its_peers:
+            inheritance.end_at_once(worker.preloader, status)
+        if worker.assignment.backend:
+            inheritance.end_rank(worker.preloader, status)
+        inheritance.end_interpreter(worker.preloader, status)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
@@ -84,22 +123,21 @@ class NewSession:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        assignment = self._worker.assignment
         xdist.stand_down(config)
-        vars(config.option).update(cacheclear=False, log_file_mode="a", usepdb=False, trace=False)
-        vars(config.option).update(self._invocation.options, basetemp=None)
+        seed = zlib.crc32(assignment.run_id.encode()) if assignment.backend else None
+        plugins.set_worker_options(config, seed)
+        plugins.configure_some_as_serial(config)
+        vars(config.option).update(self._invocation.options)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
         self._worker.adopt(session.config)
+        # pytest refuses an id whose file yields no such test.
+        if self._files and not any("::" in each for each in session.config.args):
+            session.config.pluginmanager.register(_PartialLoad(self._files, self._skipped))
         return (yield)
-
-    def pytest_sessionfinish(self, exitstatus: int) -> None:
-        self._exit_status = exitstatus
-
-    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        unneeded = self._files and str(collection_path) not in self._files
-        return True if unneeded and collection_path.is_file() else None
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         self._deselected += items
@@ -110,21 +148,54 @@ class NewSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._worker.check_freshness(self._invocation.environment)
-        items, unexpected = catalogue.match(self._invocation, session.items, self._deselected)
-        unexpected = [] if self._files or self._invocation.is_partial else unexpected
-        errors = "\n".join(self._errors)
-        if self._invocation.must_match:
-            missing = self._missing(session.config.rootpath, items)
-            if missing or unexpected:
-                self._worker.give_up(OtherTests(missing, unexpected, errors))
-        self._config = session.config
-        self._worker.serve(session, items, unexpected, errors)
+        if (matched := self._match(session)) is not None:
+            self._config = session.config
+            with self._worker.serving(session, *matched) as tests:
+                for item, following in tests:
+                    session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         return True
 
-    def _missing(self, root: Path, items: Sequence[pytest.Item | None]) -> list[str]:
+    def _match(
+        self, session: pytest.Session
+    ) -> tuple[list[pytest.Item | None], list[str], str] | None:
+        """The item for each test, unexpected tests and collection errors. None to run nothing."""
+        worker = self._worker
+        self._log.stop()
+        if worker.stale or (worker.assignment.is_early and not worker.wait_until_wanted()):
+            return None
+        invocation = Invocation.read(worker.folder.parent)  # The controller has collected by now.
+        items, unexpected = catalogue.match(invocation, session.items, self._deselected)
+        unexpected = [] if self._files or invocation.is_partial else unexpected
+        errors, missing = "\n".join(self._errors), self._missing(session, invocation, items)
+        if invocation.must_match and (missing or unexpected):
+            worker.give_up(OtherTests(missing, unexpected, errors))
+        if missing and errors and not worker.assignment.backend:
+            os.write(2, errors.encode(errors="replace"))
+            return None
+        return items, unexpected, errors
+
+    def _missing(
+        self, session: pytest.Session, invocation: Invocation, items: Sequence[pytest.Item | None]
+    ) -> list[str]:
+        root = str(session.config.rootpath)
         return [
             test
-            for test, item in zip(self._invocation.tests, items, strict=True)
-            if not item and (not self._files or str(root / test.partition("::")[0]) in self._files)
+            for test, item in zip(invocation.tests, items, strict=True)
+            if not item and (not self._files or f"{root}/{test.partition('::')[0]}" in self._files)
         ]
+
+
+class _PartialLoad:
+    """A plugin. It collects only some files, and imports the others for what that does."""
+
+    def __init__(self, collected: set[str], skipped: set[str]) -> None:
+        self._collected = collected
+        self._skipped = skipped
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        return str(collection_path) in self._skipped or None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector) -> list[pytest.Item] | None:
+        return None if str(collector.path) in self._collected else []

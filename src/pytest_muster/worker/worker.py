@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 
 from pytest_muster import keys
-from pytest_muster.compat import pytest_internals, reruns
-from pytest_muster.frameworks import backends, threads
+from pytest_muster.compat import benchmarks, coverage, ordering, plugins, pytest_internals, reruns
+from pytest_muster.frameworks import backends
 from pytest_muster.frameworks.backends.base import Backend, Place
-from pytest_muster.startup import environment
-from pytest_muster.startup.imports import Preloaded
+from pytest_muster.startup import insulation
+from pytest_muster.startup.hidden import HiddenModules, Stale
+from pytest_muster.startup.preloading import Preloader
 from pytest_muster.worker.gpu_gauge import GpuGauge
 from pytest_muster.worker.health import Health
 from pytest_muster.worker.learner import Learner
@@ -28,17 +31,19 @@ from pytest_muster.worker.messages import (
     Course,
     Files,
     Finished,
+    Invocation,
+    Loaded,
     Ready,
-    Stale,
     StopRun,
 )
 from pytest_muster.worker.meter import Meter
+from pytest_muster.worker.muting import mute_reporting_hooks
 from pytest_muster.worker.relay import JunitStandIn, Relay
 
 
 class Worker:
     def __init__(
-        self, folder: Path, rank: int, assignment: Assignment, link: Link, preloaded: Preloaded
+        self, folder: Path, rank: int, assignment: Assignment, link: Link, preloader: Preloader
     ) -> None:
         self.folder = folder
         self.rank = rank
@@ -46,7 +51,8 @@ class Worker:
         self.link = link
         self.abandoned = False  # other ranks may be dead, or this process's GPU context
         self.error: str | None = None
-        self._preloaded = preloaded
+        self.preloader = preloader
+        self.stale: list[Stale] = []
         self._relay: Relay | None = None
         self._loop: Loop | None = None
         self._backend: Backend | None = None
@@ -54,6 +60,17 @@ class Worker:
             gpus = assignment.gpus_per_rank
             place = Place(rank, assignment.ranks, gpus, folder, link.gather, assignment.site)
             self._backend = backends.create(assignment.backend, place)
+            insulation.insulate()
+        HiddenModules(preloader, self.stale.append)
+
+    @property
+    def has_lost_its_peers(self) -> bool:
+        """Exit handlers could then wait for other ranks for ever."""
+        return self.abandoned and bool(self.assignment.backend)
+
+    def measure_coverage(self, invocation: Invocation) -> None:
+        if invocation.coverage:
+            coverage.measure_this_worker(invocation.coverage, self.folder.parent)
 
     def prepare_backend(self) -> None:
         if self._backend:
@@ -69,11 +86,16 @@ class Worker:
         self.link.send(message)
         os._exit(0)
 
-    def check_freshness(self, suite_environment: dict[str, str]) -> None:
-        changed = environment.changes(suite_environment, environment.snapshot())
-        ours = [name for name in changed if name.startswith("TORCH_NCCL_")]
-        if missed := self._preloaded.missed(set(changed) - set(ours)):
-            self.give_up(Stale(missed))
+    def wait_until_wanted(self) -> bool:
+        """For an early worker. It keeps the identity and the folder that the suite has seen."""
+        if (final := self.link.ask(Loaded())) is None:
+            return False
+        early = self.assignment
+        os.environ.update(
+            {n: v for n, v in final.environment.items() if n not in early.environment}
+        )
+        self.assignment = replace(final, base_temp=early.base_temp)
+        return True
 
     def adopt(self, config: pytest.Config) -> None:
         assignment, files = self.assignment, Files.of(self.folder, self.rank)
@@ -87,33 +109,36 @@ class Worker:
             pytest_internals.replace_junit_writer(config, JunitStandIn(config, self.link))
         self.link.catch_crashes()
 
-    def serve(
+    @contextlib.contextmanager
+    def serving(
         self,
         session: pytest.Session,
         items: Sequence[pytest.Item | None],
         unexpected: Sequence[str] = (),
         collection_errors: str = "",
-    ) -> None:
+    ) -> Iterator[Loop]:
+        """The block runs the loop's tests."""
         config, assignment, link = session.config, self.assignment, self.link
-        threads.resize_pools(assignment.resized_threads)
         if self._backend:
             self._join(config, self._backend)
         own_tree = os.getppid() if assignment.ranks == 1 else os.getpid()
         meter = Meter(GpuGauge(own_tree) if assignment.visible_gpus else None)
-        learned = self._preloaded if assignment.has_learned_modules else None
-        learner = Learner(learned) if assignment.learns else None
+        learner = Learner(assignment.excluded_modules) if assignment.learns else None
         self._relay = Relay(config, link)
         health = Health(config, bool(assignment.visible_gpus))
-        self._loop = Loop(session, items, link, self._relay, meter, health, self._backend, learner)
+        self._loop = Loop(
+            session, items, link, self._relay, meter, health, self._backend, learner, self.stale
+        )
         self._loop.collection_errors = collection_errors
         for plugin in meter, self._relay, self._loop:
             config.pluginmanager.register(plugin)
+        self._fit_other_plugins(config, items)
         self._relay.take_warnings()  # those of collection, which the controller has too
-        session.testsfailed = 0
+        session.testsfailed, session.testscollected = 0, len(items)
         os.truncate(Files.of(self.folder, self.rank).uncaptured, 0)  # the controller said it all
         link.send(Ready(list(unexpected)))
         try:
-            self._loop.run()
+            yield self._loop
         except pytest.exit.Exception as stop:
             link.send(StopRun("exit", stop.msg, stop.returncode, in_test=True))
         except KeyboardInterrupt:
@@ -130,6 +155,15 @@ class Worker:
             pytest_internals.tear_down_for(session, None)
         except BaseException:
             self.error = traceback.format_exc()
+
+    def _fit_other_plugins(
+        self, config: pytest.Config, items: Sequence[pytest.Item | None]
+    ) -> None:
+        plugins.leave_observers_to_the_controller(config)
+        mute_reporting_hooks(config, Files.of(self.folder, self.rank).uncaptured)
+        ordering.recall_results(items, self.assignment.earlier_results)
+        if benchmarks.is_timing(config):
+            config.pluginmanager.register(benchmarks.Sender())
 
     def _join(self, config: pytest.Config, backend: Backend) -> None:
         reruns.disable_in_rank(config)
@@ -161,10 +195,15 @@ class Worker:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def compare_exit_status(self, before: int, after: int) -> None:
-        """A session hook may fail the run for what it found in this process."""
-        if after and not before:
-            self.error = self.error or f"a hook set the session's exit status to {int(after)}"
+    @property
+    def _has_failures(self) -> bool:
+        return self._relay is not None and self._relay.has_failures
+
+    def check_exit_status(self, status: int) -> None:
+        """A hook may fail the session for what it found in this process."""
+        is_explained = status == pytest.ExitCode.TESTS_FAILED and self._has_failures
+        if status and not is_explained:
+            self.error = self.error or f"a hook set the session's exit status to {int(status)}"
 
     def finish(self, config: Any) -> None:
         if self._backend and not self.abandoned:

@@ -161,7 +161,7 @@ class Mpi(Backend):
 
 
 def finalize() -> None:
-    """As mpi4py does when an interpreter ends. Workers exit without that step."""
+    """As mpi4py does when an interpreter ends. Ranks exit without that step."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() is True and not mpi.Is_finalized():
         mpi.Finalize()

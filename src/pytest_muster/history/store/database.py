@@ -1,8 +1,8 @@
 """Transactions on the history, whose schema is checked and brought up to date.
 
 Each transaction has a connection of its own, so the process may fork between any two. SQL is
-written for SQLite, in the forms that `postgresql.py` can translate. A file's journal is
-SQLite's default one: a write-ahead log is unsafe on a folder that hosts share.
+written for SQLite, in the forms that `postgresql.py` can translate. A file has a rollback
+journal: a write-ahead log is unsafe on a folder that hosts share.
 """
 
 from __future__ import annotations
@@ -89,6 +89,8 @@ def _file_transaction(path: Path, write: bool, wait: float) -> Iterator[Database
             # Waiting for a busy disk would stall the controller, and only guards against the
             # machine itself stopping: the journal survives any death of a process without it.
             db.execute("PRAGMA synchronous = OFF")
+            # The journal stays in place, as a suite may check that no file appears during a test.
+            db.execute("PRAGMA journal_mode = TRUNCATE")
             # Locking at once means that no work is done for a commit that cannot happen.
             begin_up_to_date(
                 db,

@@ -1,0 +1,93 @@
+"""Runs tests in the controller's own process, for a suite that cannot have workers."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import signal
+import threading
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from pytest_muster.compat import pytest_internals, xdist
+from pytest_muster.controller.embedded import Embedded
+from pytest_muster.controller.plan import Plan
+from pytest_muster.controller.reports import Reports
+from pytest_muster.controller.results import Results
+from pytest_muster.history.recorder import History
+from pytest_muster.selection.prefix import bare_id
+
+
+class InProcess:
+    """A plugin. pytest publishes the reports itself, and this records them."""
+
+    def __init__(
+        self, session: pytest.Session, plan: Plan, results: Results, history: History
+    ) -> None:
+        self._session = session
+        self._plan = plan
+        self._results = results
+        self._history = history
+        self._reports: Reports = []
+        self._test = 0
+
+    def run(self) -> None:
+        """Run each test that has no verdict, until the session is told to stop."""
+        session, config = self._session, self._session.config
+        gc.unfreeze()
+        xdist.stop_posing(config)
+        self._embedded = Embedded(session)
+        for plugin in self, self._embedded:
+            config.pluginmanager.register(plugin)
+        tests = sorted(self._results.awaited)
+        items = [self._plan.items[test] for test in tests]
+        try:
+            for self._test, item, following in zip(tests, items, [*items[1:], None], strict=False):
+                if session.shouldfail or session.shouldstop:
+                    break
+                self._history.flush([bare_id(item)])
+                self._reports = []
+                with self._time_limit(for_call=False):
+                    config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+                self._results.ran_here(self._test, self._reports)
+        finally:
+            self._embedded.finish()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.append(report)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        __tracebackhide__ = True
+        with self._time_limit(for_call=True):
+            return (yield)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        return True  # The time is kept here.
+
+    @contextlib.contextmanager
+    def _time_limit(self, *, for_call: bool) -> Iterator[None]:
+        limit = self._plan.limit(self._test)
+        applies = limit.call_only == for_call and math.isfinite(limit.seconds)
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (applies and is_main) or self._embedded.supervises(self._plan.items[self._test]):
+            yield
+            return
+
+        def expire(number: int, frame: Any) -> None:
+            __tracebackhide__ = True
+            if pytest_internals.inside_phase(frame):
+                pytest.fail(f"Timeout: still running after {limit.seconds:g} s")
+
+        usual = signal.signal(signal.SIGALRM, expire)
+        # It repeats, for a signal that came between two phases or a teardown that hangs too.
+        signal.setitimer(signal.ITIMER_REAL, limit.seconds, limit.seconds)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, usual)

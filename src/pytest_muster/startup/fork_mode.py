@@ -1,0 +1,64 @@
+"""What `--muster-start=fork` needs to know of a suite as it loads."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+from collections.abc import Generator
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+from pytest_muster.frameworks import runtimes
+from pytest_muster.startup import code, fork_safety
+from pytest_muster.startup.preloading import Preloader
+
+
+class ForkWatch:
+    """A plugin. It finds the first file after which a fork could hang or lose a runtime."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.hazard: tuple[str, str] | None = None  # a file, and what it does
+        self.preloader = Preloader()
+        self._config = config
+        self._places: dict[int, str | None] = dict.fromkeys(fork_safety.running_threads())
+        self._watching = contextlib.ExitStack()
+        self._seeding = self._watching.enter_context(self.preloader.generators.watching())
+        config.add_cleanup(self._watching.close)
+        config.pluginmanager.register(self)
+
+    def conclude(self) -> object:
+        """Make OpenMP safe to fork. Returns the state of `random`, if the suite has seeded it."""
+        self._watching.close()
+        self._config.pluginmanager.unregister(self)
+        self._inspect("collection")
+        suspects = {thread for thread, place in self._places.items() if place}
+        for thread in sorted(fork_safety.outliving_a_fork(suspects)):
+            self.hazard = self.hazard or (str(self._places[thread]), "starts a thread")
+        return random.getstate() if self._seeding.is_seeded else None
+
+    def _inspect(self, place: str, *, blames_threads: bool = True) -> None:
+        if not self.hazard and (runtime := runtimes.started()):
+            self.hazard = place, f"starts {runtime}"
+        for thread in fork_safety.running_threads():
+            self._places.setdefault(thread, place if blames_threads else None)
+
+    def pytest_plugin_registered(self, plugin: object) -> None:
+        path = vars(plugin).get("__file__") if isinstance(plugin, ModuleType) else None
+        if path and code.is_suite(path):
+            self._inspect(os.path.relpath(path, self._config.rootpath))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        # A plugin's thread serves the controller, and tests do not need it.
+        self._inspect("a conftest file's or plugin's start-up hook", blames_threads=False)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        if isinstance(collector, pytest.File | pytest.Class):
+            self._inspect(os.path.relpath(collector.path, self._config.rootpath))
+        return report

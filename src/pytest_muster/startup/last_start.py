@@ -1,0 +1,107 @@
+"""What the history keeps of how a suite started, so that the next run can prepare for it."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_muster.compat import pytest_internals
+from pytest_muster.history.location import is_secret_name
+from pytest_muster.history.recorder import History
+from pytest_muster.startup.imports import Import
+from pytest_muster.startup.libraries import LeftOut, still_left_out
+from pytest_muster.startup.preloading import checksum
+
+_NARROWING = (
+    "file_or_dir", "keyword", "markexpr", "deselect", "lf", "stepwise", "numprocesses", "dist",
+)  # fmt: skip
+_NOT_NARROWING = ("muster_html", "muster_history")
+_LONGEST_SWITCH = 4  # Values such as "1" and "true" are no secrets.
+
+
+class EarlyWorker(NamedTuple):
+    """One of the workers that a run began with."""
+
+    lane: int
+    variables: dict[str, str]  # its threads and its devices
+    resized_threads: list[str]
+
+
+@dataclass
+class LastStart:
+    imports: list[Import] = field(default_factory=list)
+    left_out: dict[str, LeftOut] = field(default_factory=dict)
+    workers: list[EarlyWorker] = field(default_factory=list)
+
+
+def recall(history: History, config: pytest.Config) -> LastStart:
+    """What the last run of these paths left, unless its configuration has been edited since."""
+    stored: Any = history.recall(_key(config))
+    try:
+        files = stored["files"].items()
+        if any(checksum(str(config.rootpath / name)) != expected for name, expected in files):
+            return LastStart()
+        workers = stored["workers"] if stored["selection"] == _selection(config) else []
+        return LastStart(
+            [Import(str(module), dict(variables)) for module, variables in stored["imports"]],
+            still_left_out(stored["left_out"]),
+            [EarlyWorker._make(each) for each in workers],
+        )
+    except (TypeError, ValueError, LookupError, AttributeError):  # There is none, or a foreign one.
+        return LastStart()
+
+
+def remember(history: History, config: pytest.Config, start: LastStart) -> None:
+    files = [*pytest_internals.conftest_paths(config), *filter(None, [config.inipath])]
+    imports = _without_secrets(start.imports, files)
+    # Each early worker would have to import the rest for itself.
+    kept = LastStart(imports, start.left_out, start.workers if imports == start.imports else [])
+    checksums = {os.path.relpath(path, config.rootpath): checksum(str(path)) for path in files}
+    history.remember(
+        _key(config), asdict(kept) | {"files": checksums, "selection": _selection(config)}
+    )
+
+
+def _without_secrets(imports: Sequence[Import], files: list[Path]) -> list[Import]:
+    """The imports up to the first that follows a variable whose value might be a secret."""
+    has_variables = any(each.environment for each in imports)
+    existing = [path for path in files if has_variables and path.is_file()]
+    source = b"".join(path.read_bytes() for path in existing)
+
+    def is_plain(name: str, value: str | None) -> bool:
+        is_public = len(value or "") <= _LONGEST_SWITCH or os.fsencode(value or "") in source
+        return is_public and not (value and is_secret_name(name))
+
+    def can_be_kept(step: Import) -> bool:
+        return all(itertools.starmap(is_plain, step.environment.items()))
+
+    return list(itertools.takewhile(can_be_kept, imports))
+
+
+def _key(config: pytest.Config) -> str:
+    given, here = config.known_args_namespace, config.invocation_params.dir
+    files = {str(each).partition("::")[0] for each in given.file_or_dir} or {"."}
+    # The value of a conftest file's option may look like a path until that file is loaded.
+    paths = [here / file for file in files if given.pyargs or os.path.exists(here / file)]
+    names = sorted(os.path.relpath(path, config.rootpath) for path in paths)
+    return f"start of {_digest(sys.version_info[:2], names)}"
+
+
+def _selection(config: pytest.Config) -> str:
+    """Runs that agree in this are likely to begin with the same workers."""
+    given = vars(config.known_args_namespace)
+    ours = sorted(name for name in given if name[:6] == "muster" and name not in _NOT_NARROWING)
+    values = [given.get(name) for name in (*_NARROWING, *ours)]
+    return _digest(values, os.cpu_count(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]

@@ -1,0 +1,106 @@
+"""The program that this process runs: whether it may be forked, and how it is started anew."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import traceback
+from collections.abc import Collection, Iterator
+from types import CodeType
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_muster.compat import coverage, cpython, pytest_internals
+from pytest_muster.processes import tree
+from pytest_muster.startup import code, fork_safety
+from pytest_muster.startup.imports import is_within
+
+_IS_COLD = "MUSTER_COLD_START"
+_RUN_BY_EVERY_INTERPRETER = ("__main__", "sitecustomize", "usercustomize")
+_KNOWN_PACKAGES = ("_pytest", "pytest", "pluggy", "pytest_muster", "xdist")
+_CO_NEWLOCALS = 2  # Functions have this flag. The bodies of modules and classes do not.
+
+
+def is_pytest_itself() -> bool:
+    """Whether `pytest` or `python -m pytest` is running, and no other program that calls it."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    names = [str(frame.f_globals.get("__name__")) for frame in frames]
+    others = [name for name in names if not is_within(name, (*_KNOWN_PACKAGES, "runpy"))]
+    script = os.path.basename(cpython.namespace(sys.modules["__main__"]).get("__file__") or "")
+    is_ours = script in ("pytest", "py.test") or "runpy" in names
+    is_console = any(frame.f_code.co_name.endswith("console_main") for frame in frames)
+    return others == ["__main__"] and is_ours and is_console and not sys.flags.inspect
+
+
+def is_clean(project: Collection[str]) -> bool:
+    """Whether this process has so far run only libraries, and is as fit to fork as a new one."""
+    if sys.gettrace() or sys.getprofile() or coverage.running():
+        return False
+    for name, module in list(sys.modules.items()):
+        spec: Any = cpython.namespace(module).get("__spec__")
+        if name in _RUN_BY_EVERY_INTERPRETER or not getattr(spec, "has_location", False):
+            continue
+        if code.is_plumbing(spec.origin) or is_within(name, _KNOWN_PACKAGES):
+            continue
+        if code.is_suite(spec.origin) or is_within(name, project):
+            return False
+        if pytest_internals.is_rewritten(spec) and _reads_identity_as_it_loads(spec.origin):
+            return False
+    return fork_safety.harm_since(fork_safety.Resources.at_start()) is None
+
+
+def _reads_identity_as_it_loads(path: str) -> bool:
+    """A plugin was imported before anyone could watch, so its source has to tell."""
+
+    def constants(body: CodeType) -> Iterator[object]:
+        for each in body.co_consts:
+            is_class = isinstance(each, CodeType) and not each.co_flags & _CO_NEWLOCALS
+            yield from constants(each) if is_class else [each]
+
+    with open(path, "rb") as file:
+        source = file.read()
+    return b"PYTEST_XDIST_" in source and any(
+        isinstance(each, str) and each.startswith("PYTEST_XDIST_")
+        for each in constants(compile(source, path, "exec"))
+    )
+
+
+class _Restarting(KeyboardInterrupt):
+    """pytest and its plugins end their session in good order for an interruption."""
+
+
+class Restart:
+    """Starts the command again, for when what was prepared from the history turns out wrong."""
+
+    def __init__(self, config: pytest.Config, environment: dict[str, str]) -> None:
+        """`environment` is the one that the command was started with."""
+        self.has_happened = bool(os.environ.pop(_IS_COLD, None))
+        self._config = config
+        self._environment = environment | {_IS_COLD: "1"}
+        self._is_due = False
+        atexit.register(self._at_exit)  # This comes after the handlers that the suite registers.
+
+    def now(self) -> NoReturn:
+        """For before any of the user's code has run."""
+        tree.kill_descendants()
+        os.chdir(self._config.invocation_params.dir)
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
+
+    def after_this_session(self) -> NoReturn:
+        if not self._is_due:
+            self._is_due = True
+            pytest_internals.mute_reporter(self._config)
+            sys.excepthook = lambda *_: None
+        raise _Restarting
+
+    def insist(self) -> None:
+        """The suite may have caught the exception."""
+        if self._is_due:
+            self.after_this_session()
+
+    def _at_exit(self) -> None:
+        if self._is_due:
+            sys.stdout.flush()
+            self.now()

@@ -1,0 +1,60 @@
+"""The inside of a template, up to the moment at which one of its forks goes its own way."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+
+from pytest_muster.compat import cpython
+from pytest_muster.processes import template
+from pytest_muster.processes.channel import Channel
+from pytest_muster.processes.keeper import Forked
+from pytest_muster.startup.preloading import Order, Preloader
+
+OUR_HASH_SEED = "MUSTER_HASH_SEED"
+# The script's first argument is its import path. The current folder could hide `json`.
+_ADOPT_PATH = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import json; sys.path[:] = json.loads(sys.argv[1])"
+)
+
+
+def command(module: str, function: str, path: list[str], *arguments: object) -> list[str]:
+    """Calls a function in a new interpreter, with our flags and this import path."""
+    script = f"{_ADOPT_PATH}; from {module} import {function}; {function}(*sys.argv[2:])"
+    words = ["-c", script, json.dumps(path), *map(str, arguments)]
+    return [sys.executable, *cpython.interpreter_flags(), *words]
+
+
+def wait_for_fork(channel: Channel, run_folder: Path, preloader: Preloader) -> Forked:
+    """Serve as a template. This returns only in its forks."""
+
+    def load(order: Order) -> template.Unsafe | None:
+        # If an import ends the process, this file names the culprit.
+        marker = _marker(run_folder, os.getpid())
+        unsafe = preloader.load(order, lambda module: marker.write_text(module))
+        marker.unlink(missing_ok=True)
+        return unsafe
+
+    preloader.freeze()
+    return template.serve(channel, str(run_folder), load)
+
+
+def forget_our_hash_seed() -> None:
+    """The processes that tests start are to choose their own."""
+    if os.environ.pop(OUR_HASH_SEED, None):
+        del os.environ["PYTHONHASHSEED"]
+
+
+def last_import(run_folder: Path, pid: int | None) -> str:
+    """The module that a template was importing when it died, if any."""
+    with contextlib.suppress(OSError):
+        return _marker(run_folder, pid).read_text()
+    return ""
+
+
+def _marker(run_folder: Path, pid: int | None) -> Path:
+    return run_folder / f"importing-{pid}"

@@ -1,0 +1,112 @@
+"""Describes a test's parameters as plain data, by which another process can recognise them.
+
+An id such as `config3` gives only a position, and a set has another order in each process.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import itertools
+import os
+import re
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, WrapperDescriptorType
+from typing import Any
+
+import pytest
+
+from pytest_muster.compat.cpython import namespace
+
+Features = tuple[tuple[str, object], ...]  # Each is a path into the value, and what lies there.
+Description = tuple[tuple[str, Features], ...]  # for each argument
+
+_MOST_PARTS = 96
+_MOST_ELEMENTS = 32
+_SHORT = 40
+_AS_THEY_ARE = (int, bool, type(None))
+
+
+def describe(items: Iterable[pytest.Item]) -> list[Description]:
+    known: dict[int, Features] = {}  # Many tests share a value, and the items keep it alive.
+
+    def features(value: object) -> Features:
+        if id(value) not in known:
+            known[id(value)] = _features(value)
+        return known[id(value)]
+
+    return [
+        tuple((name, features(value)) for name, value in callspec.params.items())
+        if (callspec := getattr(item, "callspec", None))
+        else ()
+        for item in items
+    ]
+
+
+def _features(value: object) -> Features:
+    found: list[tuple[str, object]] = []
+    waiting = deque([("", value)])
+    while waiting and len(found) < _MOST_PARTS:
+        path, part = waiting.popleft()
+        try:
+            found.append((path, _summary(part)))
+            inner = itertools.islice(_parts(part), _MOST_ELEMENTS)
+            waiting += ((f"{path}.{name}", each) for name, each in inner)
+        except Exception:  # A suite's object may refuse anything.
+            continue
+    return tuple(found)
+
+
+def _summary(value: Any) -> object:
+    """It calls no method that the suite has written, as that could do anything."""
+    kind = type(value)
+    if kind in _AS_THEY_ARE:
+        return value
+    if kind is str:
+        return value if len(value) <= _SHORT else zlib.crc32(value.encode(errors="replace"))
+    if issubclass(kind, type | BuiltinFunctionType | ModuleType):
+        return namespace(value).get("__name__") or value.__qualname__
+    if kind is FunctionType:
+        return value.__qualname__, value.__code__.co_firstlineno
+    if issubclass(kind, set | frozenset):
+        return _summary(" ".join(sorted(str(_summary(each)) for each in value)))
+    if issubclass(kind, list | tuple | dict | MethodType | functools.partial):
+        return kind.__qualname__
+    if kind.__module__.startswith("pathlib"):
+        return _summary(os.fspath(value))
+    if hasattr(kind, "__dlpack__"):
+        return _summary(f"{value.shape} {value.dtype} {_first_elements(value)}")
+    if isinstance(kind.__repr__, WrapperDescriptorType):  # It is written in C.
+        return _summary(re.sub(r"0x[0-9a-f]+", "", repr(value)))
+    return kind.__qualname__
+
+
+def _first_elements(array: Any) -> object:
+    try:
+        with memoryview(array) as view:
+            return zlib.crc32(view.cast("B")[:4096])
+    except (TypeError, ValueError, BufferError):
+        return array.reshape(-1)[:8].tolist()
+
+
+def _parts(value: Any) -> Iterator[tuple[object, object]]:
+    kind = type(value)
+    if kind in _AS_THEY_ARE or issubclass(kind, str | type | ModuleType):
+        return
+    if issubclass(kind, list | tuple):
+        yield from enumerate((list if issubclass(kind, list) else tuple).__iter__(value))
+    elif issubclass(kind, dict):
+        yield from ((_summary(key), each) for key, each in dict.items(value))
+    elif kind is FunctionType:
+        yield "defaults", value.__defaults__
+        yield from enumerate(cell.cell_contents for cell in value.__closure__ or ())
+    elif kind is MethodType:
+        yield from enumerate((value.__func__, value.__self__))
+    elif issubclass(kind, functools.partial):
+        yield from enumerate((value.func, value.args, value.keywords))
+    # Public attributes come first, as frameworks put many private ones ahead of them.
+    yield from sorted(namespace(value).items(), key=lambda each: str(each[0]).startswith("_"))
+    for name in vars(copyreg)["_slotnames"](kind):
+        yield name, object.__getattribute__(value, name)
