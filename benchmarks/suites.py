@@ -29,6 +29,7 @@ class Runner:
     variables: Mapping[str, str] = field(default_factory=dict)
     launcher: Sequence[str] = ()  # Arguments of Python that come before `-m pytest`.
     ranks: int = 1  # The copies of pytest that the launcher starts. Each one is checked.
+    has_history: bool = False  # It finds the history that the last run without one has left.
 
     def adding(self, option: str) -> Runner:
         return replace(self, name=f"{self.name} {option}", options=(*self.options, option))
@@ -36,6 +37,12 @@ class Runner:
 
 def muster(workers: int = 2) -> Runner:
     return Runner("muster", ("--muster", f"--muster-workers={workers}"))
+
+
+def both_runs(workers: int = 2) -> tuple[Runner, Runner]:
+    """A first run, and one with the history of that. They must enter a race in this order."""
+    first = muster(workers)
+    return replace(first, name="first run"), replace(first, has_history=True)
 
 
 def xdist(workers: int = 2) -> Runner:
@@ -49,6 +56,9 @@ class Suite:
     arguments: Sequence[str] = ()
     loopback_only: bool = False
     keep_parameters: bool = True  # Whether `expected` names tests with their [parameters].
+    kept: dict[str, bytes] = field(
+        default_factory=dict
+    )  # the files of the last first run's history
 
     def write(self, files: Mapping[str, str]) -> None:
         self.root.mkdir(exist_ok=True)
@@ -65,15 +75,23 @@ class Suite:
     def run(
         self, runner: Runner, *options: str, watch: commands.Watcher | None = None
     ) -> commands.Finished:
-        """A first run: nothing that an earlier one learned is there to help."""
-        for state in (self.root / ".muster", self.root / ".pytest_cache"):
+        """Only the history, and only if the runner has one, is left of earlier runs."""
+        history = self.root / ".muster"
+        for state in (history, self.root / ".pytest_cache"):
             if state.exists():
                 shutil.rmtree(state)
+        if runner.has_history:
+            history.mkdir()
+            for name, content in self.kept.items():
+                (history / name).write_bytes(content)
         command = [sys.executable, *runner.launcher, "-m", "pytest", "-q", "--color=no"]
         command += [*runner.options, *options, *self.arguments]
         if self.loopback_only:
             command = commands.with_loopback_only(command)
-        return commands.run(command, self.root, runner.variables, watch=watch)
+        finished = commands.run(command, self.root, runner.variables, watch=watch)
+        if not runner.has_history:
+            self.kept.update({file.name: file.read_bytes() for file in history.glob("*")})
+        return finished
 
     def run_with_junit(
         self, runner: Runner, watch: commands.Watcher | None = None

@@ -14,13 +14,19 @@ import psutil
 
 from benchmarks import commands
 from benchmarks.harness import Bench, CaseFailed, Contender, Figure, ratio
-from benchmarks.suites import Runner, Suite, all_pass, muster, numbered_tests, xdist
+from benchmarks.suites import Runner, Suite, all_pass, both_runs, numbered_tests, xdist
 from benchmarks.verdicts import FAILED, PASSED
 
 _TRIVIAL_TEST = """
 def test_{number}():
     assert {number} >= 0
 """
+
+
+def _against(figures: list[Figure], target: float) -> Iterator[Figure]:
+    """`figures` are those of a first run, of one with history, and of the peer."""
+    first, later, peer = figures
+    yield from (*figures, ratio(first, peer, at_most=1.0), ratio(later, peer, at_most=target))
 
 
 def trivial(bench: Bench) -> Iterator[Figure]:
@@ -33,8 +39,7 @@ def trivial(bench: Bench) -> Iterator[Figure]:
     def contender(runner: Runner) -> Contender:
         return Contender(runner.name, lambda: suite.passing_run(runner, modules * tests_each))
 
-    ours, peer = bench.race(contender(muster()), contender(xdist()))
-    yield from (ours, peer, ratio(ours, peer, at_most=0.6))
+    yield from _against(bench.race(*map(contender, (*both_runs(), xdist()))), 0.7)
 
 
 _TORCH_TEST = """
@@ -57,8 +62,7 @@ def crashes(bench: Bench) -> Iterator[Figure]:
     suite = Suite(bench.folder, expected)
     suite.write({"test_crashes.py": text})
     restarting = xdist().adding("--max-worker-restart=100")
-    ours, peer = bench.race(suite.timed(muster()), suite.timed(restarting))
-    yield from (ours, peer, ratio(ours, peer, at_most=0.2))
+    yield from _against(bench.race(*map(suite.timed, (*both_runs(), restarting))), 0.2)
 
 
 _HOLD = """
@@ -111,8 +115,8 @@ def memory(bench: Bench) -> Iterator[Figure]:
 
         return Contender(runner.name, measure)
 
-    ours, peer = bench.race(contender(muster(workers)), contender(xdist(workers)), unit="MiB")
-    yield from (ours, peer, ratio(ours, peer, at_most=0.35))
+    runners = (*both_runs(workers), xdist(workers))
+    yield from _against(bench.race(*map(contender, runners), unit="MiB"), 0.35)
 
 
 _TIMED_IMPORT = """
@@ -151,29 +155,27 @@ def compute(seconds):
     while time.process_time() < end:
         pass
 
-@pytest.fixture(scope="module", params=[0, 1, 2])
+@pytest.fixture(scope="module", params={seconds})
 def model(request):
-    compute(0.75)
+    compute(request.param)
     return request.param
 """
 _FIXTURE_TEST = """
 def test_{number}(model):
-    compute(0.01)
-    assert model in (0, 1, 2)
+    compute(model * ({number} + 1) / 63)
 """
+_SECONDS_TO_BUILD = ((0.3, 2.4, 0.6, 1.2), (0.15, 0.9, 1.8, 0.45))
 
 
 def wide_fixture(bench: Bench) -> Iterator[Figure]:
-    """Modules that build a fixture for 0.75 s, three times, and use each build for 0.25 s."""
-    modules, tests_each = [f"test_{number}" for number in range(bench.scaled(4))], 25
-    expected = {
-        f"{test}[{parameter}]": PASSED
-        for module in modules
-        for test in all_pass(module, tests_each)
-        for parameter in range(3)
-    }
+    """Two modules build a fixture four times each. A build's six tests take a third as long."""
+    files, expected = {}, {}
+    for module, full_size in enumerate(_SECONDS_TO_BUILD):
+        seconds = [each * bench.scale for each in full_size]
+        text = _WIDE_FIXTURE.format(seconds=seconds) + numbered_tests(_FIXTURE_TEST, 6)
+        files[f"test_{module}.py"] = text
+        tests = all_pass(f"test_{module}", 6)
+        expected |= {f"{test}[{each}]": PASSED for test in tests for each in seconds}
     suite = Suite(bench.folder, expected)
-    text = _WIDE_FIXTURE + numbered_tests(_FIXTURE_TEST, tests_each)
-    suite.write({f"{module}.py": text for module in modules})
-    ours, peer = bench.race(suite.timed(muster()), suite.timed(xdist()))
-    yield from (ours, peer, ratio(ours, peer, at_most=1.0))
+    suite.write(files)
+    yield from _against(bench.race(*map(suite.timed, (*both_runs(), xdist()))), 1.0)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks.harness import Bench, Figure, ratio
-from benchmarks.suites import ONE_THREAD, Runner, Suite, all_pass, muster, numbered_tests
+from benchmarks.suites import ONE_THREAD, Runner, Suite, all_pass, both_runs, muster, numbered_tests
 from benchmarks.verdicts import FAILED, PASSED, PASSED_OR_FAILED
 
 _TRAIN = """
@@ -76,14 +76,15 @@ def ddp(bench: Bench) -> Iterator[Figure]:
         return made
 
     marked = suite("marked", _MARKED, _TRAINING_TEST)
-    reused, isolated, torchrun, spawn = figures = bench.race(
-        marked.timed(muster()),
+    first, reused, isolated, torchrun, spawn = figures = bench.race(
+        *map(marked.timed, both_runs()),
         marked.timed(muster().adding("--muster-isolate=test")),
         suite("launched", _LAUNCHED, _TRAINING_TEST).timed(_TORCHRUN),
         # It takes minutes, and one run already averages 40 starts.
         replace(suite("spawned", _SPAWNED, _SPAWNING_TEST).timed(_SPAWN), most_rounds=1),
     )
     yield from figures
+    yield ratio(spawn, first)
     yield ratio(spawn, reused, at_least=25)
     yield ratio(spawn, isolated, at_least=14)
     yield ratio(reused, torchrun, at_most=1.0)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks import commands
 from benchmarks.harness import Bench, CaseFailed, Figure, ratio
-from benchmarks.suites import ONE_THREAD, Runner, Suite, muster, xdist
+from benchmarks.suites import ONE_THREAD, Runner, Suite, both_runs, xdist
 
 _PLAIN = Runner("pytest")
 # With its default threads xdist is several times slower, which would flatter muster.
@@ -77,12 +77,12 @@ class Project:
         return replace(suite, expected=found)
 
     def race(self, bench: Bench) -> Iterator[Figure]:
-        """Ends with the two ratios: the default start, then preload over xdist."""
-        runners = [_PLAIN, _XDIST, muster(), muster().adding("--muster-start=preload")]
-        plain, parallel, default, preload = figures = bench.race(*map(self.suite().timed, runners))
+        """Ends with two ratios: a first run over xdist, and a later one over the better peer."""
+        runners = [_PLAIN, _XDIST, *both_runs()]
+        plain, parallel, first, later = figures = bench.race(*map(self.suite().timed, runners))
         yield from figures
-        yield ratio(default, plain, parallel, at_most=1.0)
-        yield ratio(preload, parallel, at_most=1.0)
+        yield ratio(first, parallel, at_most=1.0)
+        yield ratio(later, plain, parallel, at_most=1.0)
 
 
 PROJECTS = (
@@ -133,7 +133,7 @@ PROJECTS = (
 
 
 def all_suites(bench: Bench) -> Iterator[Figure]:
-    default_ratios, preload_ratios, failures = [], [], []
+    later_ratios, first_ratios, failures = [], [], []
     for project in PROJECTS:
         print(f" {project.name}", file=sys.stderr, flush=True)
         try:
@@ -141,11 +141,11 @@ def all_suites(bench: Bench) -> Iterator[Figure]:
         except CaseFailed as failure:
             failures.append(f"{project.name}: {failure}")
             continue
-        *_, default, preload = figures
-        default_ratios.append(default.value)
-        preload_ratios.append(preload.value)
+        *_, first, later = figures
+        later_ratios.append(later.value)
+        first_ratios.append(first.value)
         yield from (replace(figure, name=f"{project.name}: {figure.name}") for figure in figures)
     if failures:
         raise CaseFailed("\n".join(failures))
-    yield Figure("geometric mean", statistics.geometric_mean(default_ratios), "x", at_most=0.9)
-    yield Figure("geometric mean, preload / xdist", statistics.geometric_mean(preload_ratios), "x")
+    yield Figure("geometric mean", statistics.geometric_mean(later_ratios), "x", at_most=0.85)
+    yield Figure("geometric mean, first run / xdist", statistics.geometric_mean(first_ratios), "x")

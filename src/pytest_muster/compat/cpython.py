@@ -117,3 +117,11 @@ def skip_teardown(modules: Iterable[str]) -> None:
     """Keep the interpreter from taking these modules apart as it ends, which is slow for torch."""
     kept = [sys.modules.pop(name, None) for name in list(modules)]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+
+
+def skip_native_destructors_so_far() -> None:
+    """Those of torch's static objects take 0.2 s at exit, and only free memory."""
+    libc = ctypes.CDLL(None)
+    with contextlib.suppress(AttributeError):  # Only glibc has `on_exit`.
+        libc.on_exit(libc._exit, None)  # Handlers run in reverse order, and this gets the status.
+        libc["__cxa_atexit"](libc.fflush, None, None)

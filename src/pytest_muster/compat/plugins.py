@@ -36,7 +36,7 @@ _LEFT_TO_THE_CONTROLLER = {
 }  # fmt: skip
 
 
-def _of_others(config: pytest.Config, hook: str) -> list[Any]:
+def of_others(config: pytest.Config, hook: str) -> list[Any]:
     implementations = getattr(config.hook, hook).get_hookimpls()
     return [each for each in implementations if not _module(each).startswith(_BUILT_IN)]
 
@@ -72,7 +72,7 @@ def configure_some_as_serial(config: Any) -> None:
             config.workerinput = workerinput
             os.environ.update(variables)
 
-    for each in _of_others(config, "pytest_configure"):
+    for each in of_others(config, "pytest_configure"):
         lacks_data = not _keys_required(each.function) <= config.workerinput.keys()
         if lacks_data or _module(each).startswith(_CONFIGURED_AS_SERIAL):
             call = functools.partial(configure, each.function)
@@ -92,7 +92,7 @@ def _keys_required(function: Any) -> set[str]:
 
 
 def reporting_hooks_of_others(config: pytest.Config) -> list[Any]:
-    return [getattr(config.hook, name) for name in _REPORTING if _of_others(config, name)]
+    return [getattr(config.hook, name) for name in _REPORTING if of_others(config, name)]
 
 
 def around_calls(hook: Any, context: AbstractContextManager[None]) -> None:
@@ -113,10 +113,10 @@ def observers(config: pytest.Config) -> list[object]:
 
     They note a test in a wrapper of the protocol, and need that note in the reporting hooks.
     """
-    protocols = _of_others(config, "pytest_runtest_protocol")
+    protocols = of_others(config, "pytest_runtest_protocol")
     wrapping = [each.plugin for each in protocols if each.wrapper or each.hookwrapper]
-    reporting = {id(each.plugin) for each in _of_others(config, "pytest_report_teststatus")}
-    running = {id(each.plugin) for hook in _RUNNING for each in _of_others(config, hook)}
+    reporting = {id(each.plugin) for each in of_others(config, "pytest_report_teststatus")}
+    running = {id(each.plugin) for hook in _RUNNING for each in of_others(config, hook)}
     return [plugin for plugin in wrapping if id(plugin) in reporting - running]
 
 

@@ -196,6 +196,7 @@ def compact(item: Any, reports: Sequence[Any]) -> None:
     """
     if hasattr(item, "_request"):
         item._request, item.funcargs = False, None  # as after its own teardown
+    vars(item).setdefault("location", reports[0].location)  # It is slow to work out again.
     keywords: dict[str, object] = {}
     for report in reports:
         fields = vars(report)

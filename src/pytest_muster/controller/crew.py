@@ -40,7 +40,9 @@ class Patience(NamedTuple):
 
 class Listener(Protocol):
     def limit(self, test: int) -> Limit: ...
-    def revive(self, data: dict[str, Any]) -> pytest.TestReport: ...
+    def revive(
+        self, data: dict[str, Any], earlier: list[pytest.TestReport]
+    ) -> pytest.TestReport: ...
     def test_began(self, crew: Crew, execution: Execution) -> None: ...
     def next_wanted(self, crew: Crew, test: int) -> None: ...
     def test_ended(self, crew: Crew, execution: Execution, retire: bool) -> None: ...
@@ -133,7 +135,7 @@ class Crew:
         match message:
             case messages.Phase(test, when, reports):
                 run = (self.execution or self._begin(test)).ranks[rank]
-                run.reports += map(self._listener.revive, reports)
+                self._add_reports(run, reports)
                 self._enter(run, when)
             case messages.Done():
                 self._done(self._run(rank), message)
@@ -204,6 +206,10 @@ class Crew:
         self._listener.test_began(self, execution)
         return execution
 
+    def _add_reports(self, run: RankRun, reports: list[dict[str, Any]]) -> None:
+        for data in reports:
+            run.reports.append(self._listener.revive(data, run.reports))
+
     def _enter(self, run: RankRun, phase: str) -> None:
         assert self.execution
         changed, run.phase = run.phase != phase, phase
@@ -233,7 +239,7 @@ class Crew:
         execution = self.execution
         assert execution
         run.done, run.waits_since = done, monotonic()
-        run.reports += map(self._listener.revive, done.reports)
+        self._add_reports(run, done.reports)
         if not self._has_backend:
             self.troubled |= done.interrupted or done.fault
             self._conclude(execution, retire=done.retires)

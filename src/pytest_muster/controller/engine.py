@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_muster.compat import xdist
+from pytest_muster.compat.serialization import Reviver
 from pytest_muster.compat.timeouts import Limit
 from pytest_muster.controller import endings
 from pytest_muster.controller.assignments import Assigner
@@ -56,6 +57,7 @@ class Engine:
         self.roster = Roster(fleet, plan, wait_for_nodes)
         self.expected_next: int | None = None  # whose fixtures a parked gang should keep
         self._config = config
+        self._reviver = Reviver(config)
         self._plan = plan
         self._fleet = fleet
         self._launcher = launcher
@@ -251,12 +253,8 @@ class Engine:
     def limit(self, test: int) -> Limit:
         return self._plan.limit(test)
 
-    def revive(self, data: dict[str, Any]) -> pytest.TestReport:
-        config = self._config
-        report: pytest.TestReport = config.hook.pytest_report_from_serializable(
-            config=config, data=data
-        )
-        return report
+    def revive(self, data: dict[str, Any], earlier: list[pytest.TestReport]) -> pytest.TestReport:
+        return self._reviver(data, earlier)
 
     def test_began(self, crew: Crew, execution: Execution) -> None:
         for node in crew.reins.ranks:

@@ -179,7 +179,7 @@ class Run:
             return
         if len(self._results.awaited) % _FREEZE_EVERY == 1 and not self.runs_here:
             # pytest keeps every report, and each full collection would go through them all again.
-            gc.collect()
+            gc.collect(1)
             gc.freeze()
         failed = attempt.outcome in ("failed", "error")
         word = _WORDS.get(attempt.cause if failed else attempt.outcome, attempt.outcome.upper())

@@ -80,10 +80,10 @@ def arrange(tasks: list[Task], capacity: Capacity) -> Iterator[tuple[int, Stretc
     long: list[tuple[float, list[Task]]] = []
     rest: dict[Demand, list[Task]] = {}
     for group, duration in zip(groups, durations, strict=True):
-        # Taken from its neighbours, a task may have to build their shared fixtures again.
+        # Taken from its neighbours, a task may have to build their fixtures and caches again.
         worth_moving = duration > 10 * dearest_setup.get(group[0].neighbourhood, 0.0)
         _chain(group)
-        if capacity.slots > 1 and worth_moving and duration > max(makespan / 50, 0.1):
+        if capacity.slots > 1 and worth_moving and duration > max(makespan / 20, 0.1):
             long.append((duration, group))
         else:
             rest.setdefault(group[0].demand, []).extend(group)

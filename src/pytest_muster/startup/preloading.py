@@ -7,6 +7,7 @@ import gc
 import importlib
 import importlib.util
 import io
+import itertools
 import os
 import sys
 import warnings
@@ -195,7 +196,8 @@ def checksum(path: str) -> int | None:
 
 def writable_files(objects: list[Any]) -> list[io.IOBase]:
     kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    return [each for each in objects if type(each) in kinds]
+    # There can be millions, so the loop is left to C.
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 def flush(file: Any) -> None:

@@ -10,6 +10,7 @@ import os
 
 import pytest
 
+from pytest_muster.compat import cpython
 from pytest_muster.history.recorder import History
 from pytest_muster.processes import output
 from pytest_muster.startup import last_start, program
@@ -67,6 +68,8 @@ class WarmStart:
             restart.now()
         self._launcher.templates.fork_clean(preloader, self._sent)
         self._is_warm = True
+        if preloader.steps:
+            cpython.skip_native_destructors_so_far()
         # Some have come along with others, or are gone, so the suite's imports will not show them.
         made = {step.module for step in preloader.steps}
         self._expected = [module for module in self._expected if module in made]

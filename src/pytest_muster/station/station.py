@@ -116,7 +116,7 @@ class Station:
         for gang, index, message in self._supervisor.poll(patience):
             while self._answers:
                 yield self._answers.popleft()
-            yield from self._hear(self._living[gang], index, message)
+            yield from self._hear(self._living[gang], index, messages.unpack(message))
         while self._answers:
             yield self._answers.popleft()
         yield from sampler.commit()

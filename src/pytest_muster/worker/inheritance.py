@@ -11,9 +11,12 @@ import os
 import random
 import stat
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Iterator
+from pathlib import PurePath
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from pytest_muster.compat import cpython
@@ -26,6 +29,7 @@ from pytest_muster.startup.preloading import Preloader, flush, writable_files
 def disown(preloader: Preloader, random_state: Any = None) -> None:
     """`random_state` is that of the `random` module if the suite seeded it: a fork reseeds it."""
     _reopen_files()
+    cpython.skip_native_destructors_so_far()
     preloader.generators.reseed()
     if random_state:
         random.setstate(random_state)
@@ -68,6 +72,7 @@ def never_returning() -> Iterator[None]:
 def end_interpreter(preloader: Preloader, status: int) -> NoReturn:
     """End in the usual way, but leave the preloaded libraries standing, which saves time."""
     _run_exit_handlers(preloader)
+    _flush_files(preloader)
     names = (name for step in preloader.steps for name in step.modules)
     cpython.skip_teardown(n for n in names if n.partition(".")[0] not in sys.stdlib_module_names)
     raise SystemExit(status)
@@ -79,9 +84,15 @@ def end_rank(preloader: Preloader, status: int) -> NoReturn:
     for module in reversed(list(sys.modules.values())):
         variables = cpython.namespace(module)
         if code.is_the_projects(variables.get("__spec__")):
-            variables.update(dict.fromkeys(name for name in variables if name[:2] != "__"))
+            names = [name for name, value in variables.items() if _may_have_a_finalizer(value)]
+            variables.update(dict.fromkeys(name for name in names if not name.startswith("__")))
     gc.collect()
     end_at_once(preloader, status)
+
+
+def _may_have_a_finalizer(value: object) -> bool:
+    """The rest stays in place, as a finalizer may need it."""
+    return not issubclass(type(value), (ModuleType, FunctionType, type, str, int, PurePath))
 
 
 def end_inherited_session(preloader: Preloader, status: int) -> NoReturn:
@@ -96,10 +107,10 @@ def end_at_once(preloader: Preloader, status: int) -> NoReturn:
 
 
 def _run_exit_handlers(preloader: Preloader) -> None:
-    _flush_files(preloader)  # A thread or a handler may never end, and get this process killed.
+    if threading.active_count() > 1:  # One may never end, and get this process killed.
+        _flush_files(preloader)
     cpython.run_exit_handlers()
     mpi.finalize()
-    _flush_files(preloader)
 
 
 def _flush_files(preloader: Preloader) -> None:

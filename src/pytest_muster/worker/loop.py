@@ -28,6 +28,7 @@ from pytest_muster.worker.messages import (
     Phase,
     Raised,
     StopRun,
+    pack,
 )
 from pytest_muster.worker.meter import Meter
 from pytest_muster.worker.relay import Relay
@@ -91,9 +92,10 @@ class Loop:
         link, item = self._link, self._items[test]
         if item and self._kept_for not in (None, item):
             pytest_internals.tear_down_for(self._session, item)
-        link.send(Phase(test, "setup", []))
+        link.send(pack(Phase(test, "setup", [])))
         self._test, self._ticket, self._torn_down, self._raised = test, None, False, False
         self._health.begin_test()
+        self._relay.begin_test()
         link.test = test
         if self._backend:
             self._backend.begin_test()
@@ -111,7 +113,7 @@ class Loop:
         if self._backend or (done.held and not done.retires):
             self.course = link.ask(done)
         else:
-            link.send(done)
+            link.send(pack(done))
             if done.retires:
                 self.course = Course.ABANDON if self._health.is_poisoned else Course.RETIRE
 
@@ -171,7 +173,7 @@ class Loop:
             self._meter.sample_gpus()
         elif self._backend and test_cases.is_unittest(item):
             test_cases.before_tear_down(item, self._meet_before_tear_down)
-        self._link.send(Phase(self._test, when, self._relay.take_reports()))
+        self._link.send(pack(Phase(self._test, when, self._relay.take_reports())))
 
     def _prepare_teardown(self, arguments: dict[str, Any]) -> None:
         following, given = self._choose_next(), arguments["nextitem"]

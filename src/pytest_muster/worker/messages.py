@@ -197,6 +197,24 @@ class Done:
     stale: list[Stale] | None = None  # The test imported these, so its result is void.
 
 
+def pack(message: Phase | Done) -> object:
+    """Most tests send only these. Plain tuples take half the time to pickle that classes do."""
+    if isinstance(message, Phase):
+        return tuple(message)
+    if message == Done(message.reports, usage=message.usage):
+        return message.reports, (*message.usage[:2], tuple(message.usage.earlier_surplus))
+    return message
+
+
+def unpack(data: Any) -> object:
+    if type(data) is not tuple:
+        return data
+    if len(data) == len(Phase._fields):
+        return Phase._make(data)
+    reports, (memory, gpu_memory, surplus) = data
+    return Done(reports, usage=Usage(memory, gpu_memory, Held._make(surplus)))
+
+
 class Recorded(NamedTuple):
     """A call of `record_testsuite_property`, or with `nodeid` of `record_xml_attribute`."""
 

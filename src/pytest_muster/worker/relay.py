@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from pytest_muster.compat import serialization
 from pytest_muster.worker.link import Link
 from pytest_muster.worker.messages import Phase, Recorded, Warned
 
@@ -19,8 +20,12 @@ class Relay:
         self._config = config
         self._link = link
         self._reports: list[dict[str, Any]] = []
+        self._first: dict[str, Any] | None = None  # of the running test
         self._warnings: list[Warned] = []
         self._subtest_failed = False
+
+    def begin_test(self) -> None:
+        self._first = None
 
     def take_reports(self) -> list[dict[str, Any]]:
         reports, self._reports = self._reports, []
@@ -37,9 +42,9 @@ class Relay:
         if self._subtest_failed:
             # This is where pytest fails a test for its subtests, by a count that only we have.
             config.hook.pytest_report_teststatus(report=report, config=config)
-        self._reports.append(
-            config.hook.pytest_report_to_serializable(config=config, report=report)
-        )
+        data = config.hook.pytest_report_to_serializable(config=config, report=report)
+        self._reports.append(serialization.abridge(data, self._first))
+        self._first = self._first or data
         if report.failed and type(report) is not pytest.TestReport and self._link.test is not None:
             self._subtest_failed = True
             self._link.send(Phase(self._link.test, "call", self.take_reports()))  # before any crash
