@@ -169,7 +169,8 @@ _SECONDS_TO_BUILD = ((0.3, 2.4, 0.6, 1.2), (0.15, 0.9, 1.8, 0.45))
 
 def wide_fixture(bench: Bench) -> Iterator[Figure]:
     """Two modules build a fixture four times each. A build's six tests take a third as long."""
-    files, expected = {}, {}
+    files = {}
+    expected: dict[str, str] = {}
     for module, full_size in enumerate(_SECONDS_TO_BUILD):
         seconds = [each * bench.scale for each in full_size]
         text = _WIDE_FIXTURE.format(seconds=seconds) + numbered_tests(_FIXTURE_TEST, 6)

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 TAG = "SUITE_TAG"
+IN_ONE_PROCESS = "tests run in this process, one by one"
 INHERITED_SETTINGS = (
     "PYTEST_", "MUSTER_", "COV_", "PYTHONHASHSEED", "PYTORCH_NVML", "CUDA_VISIBLE", "FORCE_COLOR",
     "TORCHINDUCTOR_COMPILE", "XLA_PYTHON", "TF_FORCE",
@@ -128,8 +129,8 @@ class Suite:
     def install(self, **modules):
         """Write modules into a folder that looks like installed libraries."""
         for name, source in modules.items():
-            path = self.file(f"../site-packages/{name}.py", source)
-        paths = [str(path.parent.resolve()), self.env.get("PYTHONPATH")]
+            self.file(f"../site-packages/{name}.py", source)
+        paths = [str((self.root / "../site-packages").resolve()), self.env.get("PYTHONPATH")]
         self.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
     def command(self, *args):
@@ -160,6 +161,13 @@ class Suite:
     def run(self, *args):
         """Run under the controller, with two slots unless the arguments say otherwise."""
         return self.pytest("--muster", "--muster-workers=2", *args)
+
+    def run_in_workers(self, *args):
+        """A run that falls back on one process gives right verdicts whatever is wrong with workers."""
+        result = self.run(*args)
+        assert IN_ONE_PROCESS not in result.output
+        assert "importing nothing ahead" not in result.output
+        return result
 
     def muster(self, *args):
         """Run the `muster` command."""

@@ -84,7 +84,8 @@ def _keys_required(function: Any) -> set[str]:
     code = getattr(function, "__code__", None)
     if code is None or "workerinput" not in code.co_names or "-packages" not in code.co_filename:
         return set()
-    required, others = set(), set()
+    required: set[str] = set()
+    others: set[str] = set()
     for before, each in itertools.pairwise(dis.get_instructions(code)):
         if each.opname == "LOAD_CONST" and isinstance(each.argval, str):
             (required if before.argval == "workerinput" else others).add(each.argval)

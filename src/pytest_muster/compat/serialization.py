@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
@@ -35,5 +35,5 @@ class Reviver:
                 )
                 return report
             data |= {name: getattr(earlier[0], name) for name in _REPEATED}
-        report = self._config.hook.pytest_report_from_serializable(config=self._config, data=data)
-        return report
+        hook = self._config.hook.pytest_report_from_serializable
+        return cast(pytest.TestReport, hook(config=self._config, data=data))
