@@ -16,7 +16,7 @@ def test_the_example_suite_passes(suite):
     suite.env["CUDA_VISIBLE_DEVICES"] = ""
     result = suite.run()
     assert (result.code, result.summary.split(", ")[:2]) == (0, ["9 passed", "1 skipped"])
-    assert "start by fork" in result.output
+    assert "start by preload" in result.output
 
 
 def test_the_wheel_works_away_from_the_checkout(suite, start, tmp_path):

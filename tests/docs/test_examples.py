@@ -86,7 +86,7 @@ def getting_started(page, suite):
     suite.env["PYTEST_ADDOPTS"] += " --muster-workers=2"
     page.run("$ pytest", code=1)
     page.save("pytest.ini", "muster = true")
-    assert "workers start by fork" in page.shell("pytest -k sum")
+    assert "workers start by preload" in page.shell("pytest -k sum")
 
 
 @for_page("migrating.md")
@@ -120,7 +120,7 @@ def migrating(page, suite):
 @for_page("running.md")
 def running(page, suite):
     add_gpus(suite, Card("24GiB", model="NVIDIA L4"))
-    suite.install(simcuda=(ROOT / "tests/support/simulated_gpu/site/simcuda.py").read_text())
+    suite.install(simcuda=(ROOT / "tests/support/simulated_gpu/site-packages/simcuda.py").read_text())
     suite.file("tests/helpers.py", "import simcuda\nHAS_FP8 = simcuda.capability() >= (8, 9)")
     suite.file("tests/test_fp8.py", f"import helpers\n{PASSING}")
     suite.file("tests/test_other.py", PASSING)

@@ -96,7 +96,7 @@ def test_a_broken_driver_and_broken_files_leave_the_rest_of_the_account(suite, t
     suite.write(test_good=TEST, test_bad="import absent_module")
     result = suite.muster("doctor", "-pmuster")
     assert result.returncode == suite.run().code == 2
-    assert "workers start by fork" in result.stdout
+    assert "workers start by preload" in result.stdout
     assert "test_bad.py cannot be collected\n  ModuleNotFoundError: No module" in result.stdout
     assert "problem: the GPU driver does not work: the NVIDIA driver could not" in result.stdout
     assert doctor(suite, "test_good.py")[0] == suite.run("test_good.py").code == 4

@@ -54,6 +54,6 @@ def test_a_peak_is_measured(suite):
         def test_it(): torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
     """
     )
-    assert "start by fork" in suite.run().output
+    assert suite.run_in_workers().code == 0
     (listed,) = json.loads(suite.muster("history", "largest", "--json").stdout)["largest"]
     assert 1 << 30 < listed["gpu_memory"][0] < 3 << 30

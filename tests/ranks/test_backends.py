@@ -48,7 +48,7 @@ def test_gloo(suite, runner):
     assert all(one != other for one, other in zip(*suite.notes(), strict=True))
 
 
-def test_generators_that_the_suite_seeded_agree(suite):
+def test_generators_that_the_suite_seeded_agree(suite, start):
     suite.write(
         test_it=TORCH
         + """
@@ -58,7 +58,7 @@ def test_generators_that_the_suite_seeded_agree(suite):
         def test_seeded(): note(torch.rand(1).item(), numpy.random.rand())
     """
     )
-    assert "start by fork" in suite.run().output
+    assert suite.run_in_workers(start).code == 0
     first, second = suite.notes()
     assert first == second
 

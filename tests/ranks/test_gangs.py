@@ -222,9 +222,7 @@ def test_a_rank_read_at_import_is_right(suite, write):
         def test_it(rank): assert RANK == rank
         def test_ordinary(): pass
     """)
-    result = suite.run()
-    assert result.code == 0
-    assert "by fork and ranks by preload, because test_it.py:5 reads RANK" in result.output
+    assert suite.run_in_workers().code == 0
 
 
 def test_a_timeout_groups_identical_stacks(suite, write):

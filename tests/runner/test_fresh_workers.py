@@ -239,7 +239,7 @@ def test_odd_properties_and_warnings_reach_the_report(suite):
             warnings.warn(Wordless(1, 2))
     """
     )
-    result = suite.run_in_workers()
+    result = suite.run_in_workers("-ojunit_family=xunit1")
     assert result.summary == "1 passed, 2 warnings"
     assert len(result.cases[0].findall("properties/property")) == 8
 

@@ -6,6 +6,7 @@ LAZY = """
     import json, os
     with open("notes", "a") as notes:
         print(json.dumps(["import"]), file=notes)
+    PID = os.getpid()
     DISABLED = os.environ.get("LAZY_DISABLE")
 """
 USERS = """
@@ -71,13 +72,23 @@ def test_a_module_that_is_unsafe_to_fork_is_not_preloaded(suite, tmp_path):
         assert suite.run(*ONE_BY_ONE).summary == "4 passed"
 
 
+def test_a_failure_that_mentions_sys_modules_does_not_end_the_learning(suite):
+    suite.install(lazy=LAZY)
+    suite.write(test_it=USERS + "    def test_wrong(): assert 'absent' in sys.modules")
+    suite.run(*ONE_BY_ONE)
+    suite.forget_notes()
+    assert suite.run(*ONE_BY_ONE).summary == "1 failed, 4 passed"
+    assert len(suite.notes("import")) == 1
+
+
 def test_retries_run_without_learned_modules(suite):
     suite.install(lazy=LAZY)
     suite.write(
         test_it=USERS
         + """
     def test_flaky():
-        note("has it", "lazy" in sys.modules)
+        import lazy
+        note("has it", lazy.PID != os.getpid())
         assert not first_time("flaky")
     """
     )

@@ -73,7 +73,8 @@ def test_workers_that_were_started_in_vain_end_their_sessions(suite, tests, summ
     suite.write(test_it=tests)
     result = suite.run()
     assert result.summary == summary
-    assert result.output.count(summary) == 1 + 2 * ("error" in summary)
+    assert result.output.count(f"= {summary} in ") == 1
+    assert ("muster: starting over" in result.output) == ("error" in summary)
     assert len(suite.notes("start")) == len(suite.notes("end"))
 
 
@@ -164,7 +165,7 @@ UNSAFE = {
     "maps shared memory": "import mmap; SHARED = mmap.mmap(-1, 4096)",
     "makes a temporary file or folder": "import tempfile; FOLDER = tempfile.TemporaryDirectory()",
     "ends the process": "'kit' in sys.modules or os._exit(1)",
-    "imports a module of the project": "import kit",
+    "imports kit": "import kit",
     "reads PYTEST_XDIST_WORKER": "os.getenv('PYTEST_XDIST_WORKER')",
 }
 

@@ -37,9 +37,7 @@ def test_a_start_that_fails_the_second_time(suite, conftest, module, mode):
     for text in "BlockingIOError", IN_ONE_PROCESS, "hint: a suite whose start takes a fixed port":
         assert text in result.output
     assert "Timeout: still running after 0.5 s" in result.text("test_hangs")
-    assert suite.muster("report", "--json").stdout.count("test_passes") or suite.muster(
-        "report"
-    ).stdout.count("1 passed")
+    assert "2 failed, 1 passed" in suite.muster("report").stdout
 
 
 @pytest.mark.slow

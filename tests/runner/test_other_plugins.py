@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-MODES = ["--muster-start=auto", "--muster-start=preload"]
+MODES = ["--muster-start=auto", "--muster-start=fork"]
 
 
 @pytest.fixture(params=["with xdist", "without xdist"])
@@ -123,15 +123,13 @@ def test_node_hooks_carry_data_both_ways(suite, plugins, mode):
     assert suite.notes() == [("gw0", None)]
 
 
-def test_an_unknown_plugin_that_asks_who_it_is_rules_out_fork(suite):
+def test_an_unknown_plugin_that_asks_who_it_is_is_told(suite):
     suite.install(
         writer="def pytest_configure(config): config.is_worker = hasattr(config, 'workerinput')"
     )
     suite.plugins.append("writer")
     suite.write(test_it="def test_it(request): assert request.config.is_worker")
-    result = suite.run()
-    assert result.code == 0
-    assert "because the plugin writer reads the worker's identity" in result.output
+    assert suite.run_in_workers().code == 0
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -94,7 +94,7 @@ def test_there_is_no_cap_on_restarts(suite):
 
 
 @pytest.mark.parametrize("mode", ["preload", "spawn"])
-def test_workers_that_can_never_start_end_the_run_with_the_cause(suite, mode):
+def test_workers_that_can_never_start_leave_the_tests_to_the_controller(suite, mode):
     suite.write(
         test_one="def test_one(): pass",
         conftest="""
@@ -103,9 +103,8 @@ def test_workers_that_can_never_start_end_the_run_with_the_cause(suite, mode):
     """,
     )
     result = suite.run(f"--muster-start={mode}")
-    assert result.code == 3
+    assert (result.code, result.verdicts) == (0, {"test_one": "passed"})
     assert "no licence for workers" in result.output
-    assert "not run" in result.text("test_one")
 
 
 def test_a_worker_that_dies_between_tests_fails_the_run(suite):
@@ -113,7 +112,7 @@ def test_a_worker_that_dies_between_tests_fails_the_run(suite):
         test_two="""
         def test_first():
             import pytest_muster.worker.loop as loop
-            loop.Loop._run_test = lambda *_: os._exit(9)
+            loop.Loop._begin_test = lambda *_: os._exit(9)
         def test_second(): pass
     """
     )

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_muster import keys
 from pytest_muster.compat import pytest_internals
+from pytest_muster.frameworks import threads
 from pytest_muster.history.location import is_secret_name
 from pytest_muster.history.recorder import History
 from pytest_muster.startup.imports import Import
@@ -24,6 +26,7 @@ _NARROWING = (
     "file_or_dir", "keyword", "markexpr", "deselect", "lf", "stepwise", "numprocesses", "dist",
 )  # fmt: skip
 _NOT_NARROWING = ("muster_html", "muster_history")
+_DECIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", *threads.VARIABLES)
 _LONGEST_SWITCH = 4  # Values such as "1" and "true" are no secrets.
 
 
@@ -100,7 +103,8 @@ def _selection(config: pytest.Config) -> str:
     given = vars(config.known_args_namespace)
     ours = sorted(name for name in given if name[:6] == "muster" and name not in _NOT_NARROWING)
     values = [given.get(name) for name in (*_NARROWING, *ours)]
-    return _digest(values, os.cpu_count(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    variables = map(config.stash[keys.ORIGIN].environment.get, _DECIDING_VARIABLES)
+    return _digest(values, os.cpu_count(), *variables)
 
 
 def _digest(*values: object) -> str:

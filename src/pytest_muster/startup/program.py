@@ -88,9 +88,13 @@ class Restart:
         os.chdir(self._config.invocation_params.dir)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
 
-    def after_this_session(self) -> NoReturn:
+    def after_this_session(self, reason: str) -> NoReturn:
         if not self._is_due:
             self._is_due = True
+            # Without the reason, a second header would look like a fault.
+            reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+            if reporter and self._config.get_verbosity() >= 0:
+                reporter.write_line(f"muster: starting over, because {reason}")
             pytest_internals.mute_reporter(self._config)
             sys.excepthook = lambda *_: None
         raise _Restarting
@@ -98,7 +102,7 @@ class Restart:
     def insist(self) -> None:
         """The suite may have caught the exception."""
         if self._is_due:
-            self.after_this_session()
+            raise _Restarting
 
     def _at_exit(self) -> None:
         if self._is_due:

@@ -14,7 +14,7 @@ from pytest_muster.compat import cpython
 from pytest_muster.history.recorder import History
 from pytest_muster.processes import output
 from pytest_muster.startup import last_start, program
-from pytest_muster.startup.hidden import HiddenModules
+from pytest_muster.startup.hidden import HiddenModules, Stale
 from pytest_muster.startup.imports import Import, is_within
 from pytest_muster.startup.last_start import LastStart
 from pytest_muster.startup.launcher import Launcher
@@ -73,7 +73,7 @@ class WarmStart:
         # Some have come along with others, or are gone, so the suite's imports will not show them.
         made = {step.module for step in preloader.steps}
         self._expected = [module for module in self._expected if module in made]
-        HiddenModules(preloader, lambda stale: restart.after_this_session())
+        HiddenModules(preloader, lambda stale: restart.after_this_session(_describe(stale)))
 
     def _heard_of(self, step: Import) -> None:
         if step.module in self._expected:
@@ -93,7 +93,7 @@ class WarmStart:
             # An early worker may have taken a port or a lock before this process came to it.
             if has_errors and launcher.early:
                 launcher.early.dismiss()
-                self._restart.after_this_session()
+                self._restart.after_this_session("workers that load alongside may cause errors")
         if not launcher.preloads_libraries or self._libraries.is_a_guess:
             return
         # A library that is new to the suite may be missing. That is not worth a new template.
@@ -114,3 +114,7 @@ class WarmStart:
             start.imports = libraries.log.libraries(libraries.excluded())
             start.workers = launcher.early.first_wave if can_start_early else []
         last_start.remember(self._history, self._config, start)
+
+
+def _describe(stale: Stale) -> str:
+    return f"{stale.module} was imported ahead, and {stale.reason}"

@@ -62,7 +62,7 @@ class Machine:
         self.ledger_path = Path(folder).resolve() / "gpu-ledger"
         self.ledger_path.parent.mkdir(parents=True, exist_ok=True)
         self.ledger_path.write_bytes(bytes(ledger))
-        self.python_path = str(HERE / "site")
+        self.python_path = str(HERE / "site-packages")
         self.env = {
             "LD_LIBRARY_PATH": _prepend(library_folder(), os.environ.get("LD_LIBRARY_PATH")),
             "SIMULATED_GPU_LEDGER": str(self.ledger_path),
