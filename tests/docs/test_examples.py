@@ -120,7 +120,9 @@ def migrating(page, suite):
 @for_page("running.md")
 def running(page, suite):
     add_gpus(suite, Card("24GiB", model="NVIDIA L4"))
-    suite.install(simcuda=(ROOT / "tests/support/simulated_gpu/site-packages/simcuda.py").read_text())
+    suite.install(
+        simcuda=(ROOT / "tests/support/simulated_gpu/site-packages/simcuda.py").read_text()
+    )
     suite.file("tests/helpers.py", "import simcuda\nHAS_FP8 = simcuda.capability() >= (8, 9)")
     suite.file("tests/test_fp8.py", f"import helpers\n{PASSING}")
     suite.file("tests/test_other.py", PASSING)

@@ -261,3 +261,45 @@ def test_the_history_keeps_no_variable_that_might_be_a_secret(suite):
     assert [imports_of(suite, "library") for _ in BOTH_RUNS] == [2, 2]
     with sqlite3.connect(suite.root / ".muster/history.sqlite3") as db:
         assert "swordfish" not in "".join(db.iterdump())
+
+
+@pytest.mark.parametrize(
+    ("before", "library", "check"),
+    [
+        ("os.chdir('..')", "import os\nSEEN = os.getcwd()", "os.getcwd()"),
+        ("touch(os.getenv('RUN'))", "import os\nSEEN = os.path.exists('mark')", "os.path.exists('mark')"),
+        ("import numpy.random; numpy.random.rand()", "import numpy; SEEN = 0; numpy.random.seed(5)", "DRAWN - numpy.random.RandomState(5).rand()"),
+    ],
+    ids=["the working folder", "a missing file", "a seed"],
+)  # fmt: skip
+def test_what_an_import_looks_at_or_seeds_is_as_at_its_proper_time(suite, before, library, check):
+    suite.install(library=library)
+    draw = "DRAWN = numpy.random.rand()" if "numpy" in before else ""
+    suite.write(
+        test_it=f"{before}\nimport library\n{draw}\ndef test_it(): assert library.SEEN == {check}"
+    )
+    for suite.env["RUN"] in "other", "other", "mark":
+        assert suite.run_in_workers().summary == "1 passed"
+
+
+REGISTRY = {
+    "registry": "NAMES = ['own']",
+    "extension": "import registry\nregistry.NAMES += ['added']",
+}
+FOR_EACH_NAME = "@pytest.mark.parametrize('name', list(registry.NAMES))\ndef test_it(name): pass"
+
+
+def test_a_later_import_adds_no_test_before_its_time(suite):
+    suite.install(**REGISTRY)
+    suite.write(test_a=f"import registry\n{FOR_EACH_NAME}", test_b="import extension")
+    for run in BOTH_RUNS:
+        result = suite.run()
+        assert (result.code, result.verdicts) == (0, {"test_it[own]": "passed"}), run
+
+
+def test_an_import_that_was_removed_leaves_no_test_behind(suite):
+    suite.install(**REGISTRY)
+    suite.write(test_it=f"import registry, extension\n{FOR_EACH_NAME}")
+    assert suite.run_in_workers().summary == "2 passed"
+    suite.write(test_it=f"import registry\n{FOR_EACH_NAME}")
+    assert suite.run_in_workers().verdicts == {"test_it[own]": "passed"}

@@ -114,3 +114,20 @@ def test_ranks_are_never_run_in_one_process(suite):
     result = main(suite, "def pytest_runtest_call(self): pass", test)
     assert result.returncode == 1
     assert "cannot reach this test's own processes" in result.stdout
+
+
+@pytest.mark.slow
+def test_an_early_worker_gives_up_a_lock_that_the_controller_waits_for(suite):
+    suite.write(locks=TAKES_A_LOCK, test_it="def test_it(): pass")
+    suite.run()
+    suite.write(
+        test_it="""
+        from locks import *
+        if is_early := os.getenv("PYTEST_XDIST_WORKER") and first_time("started"):
+            take(0), touch("taken")
+        elif not os.getenv("PYTEST_XDIST_WORKER"):
+            wait_for("taken"), take(0)
+        def test_it(): assert not is_early
+    """
+    )
+    assert suite.run_in_workers().summary == "1 passed"

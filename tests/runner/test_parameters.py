@@ -62,3 +62,16 @@ def test_it(value, request): assert request.node.name == f"test_it[value{len(val
 """
     suite.write(test_it=HEADER + test)
     assert suite.run_in_workers().summary == "6 passed"
+
+
+def test_tests_that_a_loop_makes_cover_each_object_once(suite):
+    tests = """
+def make(box):
+    def test(): note(box.inside); time.sleep(0.02)
+    return test
+for place, n in enumerate(shuffled()):
+    globals()[f"test_{place}"] = make(Box(n))
+"""
+    suite.write(test_it=HEADER + tests)
+    assert suite.run_in_workers("--muster-isolate=test").summary == "6 passed"
+    assert sorted(suite.notes()) == [(n,) for n in range(6)]

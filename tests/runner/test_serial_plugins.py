@@ -63,6 +63,18 @@ def test_a_dependency_counts_wherever_it_ran(suite, marker, between, args):
     assert (verdicts["test_export"], verdicts["test_after_broken"]) == ("failure", "skipped")
 
 
+def test_a_dependency_that_is_named_at_run_time(suite):
+    suite.plugins.append("dependency")
+    suite.write(
+        test_a="@pytest.mark.dependency(name='train')\ndef test_train(): time.sleep(0.3)",
+        test_b="""
+        from pytest_dependency import depends
+        def test_export(request): depends(request, ['train'], scope='session'); assert False
+    """,
+    )
+    assert suite.run_in_workers().summary == "1 failed, 1 passed"
+
+
 def test_a_dependency_in_another_file(suite):
     suite.plugins.append("dependency")
     suite.write(

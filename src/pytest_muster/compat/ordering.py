@@ -9,6 +9,8 @@ from typing import Any
 
 import pytest
 
+from pytest_muster.compat.cpython import namespace
+
 _WHOLE_SELECTION = "the whole selection"
 _ACROSS_FILES = "files that refer to each other"
 
@@ -54,15 +56,24 @@ def _ordered_files(config: pytest.Config, items: Sequence[pytest.Item]) -> dict[
 
 def _dependent_files(plugin: Any, items: Sequence[pytest.Item]) -> dict[object, object]:
     files: dict[object, object] = {}
+    modules = {item.path: getattr(item, "module", None) for item in items}
+    # A test that calls `depends` may name any other, and no marker shows that.
+    if callers := [path for path, module in modules.items() if _may_call_depends(plugin, module)]:
+        tracked = (each.path for each in items if is_depended_on(each))
+        return dict.fromkeys((*callers, *tracked), _ACROSS_FILES)
     for item in items:
         if mark := item.get_closest_marker("dependency"):
             files.setdefault(item.path, item.path)
             if mark.kwargs.get("scope") in ("session", "package"):  # Names may stand for any test.
-                tracked = (each for each in items if is_depended_on(each))
-                return dict.fromkeys((each.path for each in tracked), _ACROSS_FILES)
+                tracked = (each.path for each in items if is_depended_on(each))
+                return dict.fromkeys(tracked, _ACROSS_FILES)
         elif plugin._automark:
             files.setdefault(item.path, item.path)
     return files
+
+
+def _may_call_depends(plugin: Any, module: object) -> bool:
+    return any(each is plugin or each is plugin.depends for each in namespace(module).values())
 
 
 def _listed(value: Any) -> list[str]:

@@ -136,6 +136,12 @@ class Engine:
                 self._launcher.avoid_stale(post.source, post.start.demand.shape, found, imports)
             case messages.CannotJoin(reason):
                 post.cannot_join = post.cannot_join or f"rank {rank}: {reason}"
+            case messages.OtherTests() if not self._fleet.hosts[node].name:
+                # One library's import may have added to another's registry before its time.
+                post.excused = True
+                self._launcher.go_cold(
+                    "a worker that had its libraries ready collected other tests"
+                )
             case messages.OtherTests():
                 self._dismiss(node, endings.other_tests(self._fleet.hosts[node].name, message))
             case messages.StopRun():

@@ -65,3 +65,16 @@ class Generators:
             seed = default.initial_seed()
             if isinstance(seed, int) and seed > _LARGEST_CHOSEN_SEED:
                 default.manual_seed(int.from_bytes(os.urandom(7), "little"))
+
+
+def native_seeds() -> list[int]:
+    """The seeds that someone has chosen for the global generators of NumPy and torch."""
+    seeds = []
+    legacy: Any = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+    if legacy is not None and getattr(legacy._bit_generator, "seed_seq", True) is None:
+        seeds.append(int(legacy.get_state()[1][0]))
+    default = getattr(sys.modules.get("torch"), "default_generator", None)
+    seed = default and default.initial_seed()
+    if isinstance(seed, int) and seed <= _LARGEST_CHOSEN_SEED:
+        seeds.append(seed)
+    return seeds

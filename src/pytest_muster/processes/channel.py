@@ -104,10 +104,10 @@ class Channel:
             data += more
         return data
 
-    def has_mail(self) -> bool:
+    def has_mail(self, timeout: float = 0) -> bool:
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)
-        return bool(poll.poll(0))
+        return bool(poll.poll(timeout * 1000))
 
     def drain(self) -> list[Any]:
         """Every whole message that has arrived, without waiting. Not to be mixed with `receive`."""

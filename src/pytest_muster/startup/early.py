@@ -43,11 +43,10 @@ class EarlyWorkers:
         if wanted.lane not in self._waiting:
             return None
         worker, gang, template = self._waiting[wanted.lane]
-        if not is_ordinary or worker != wanted:
+        if not (is_ordinary and worker == wanted and _hand_over(gang, assignment)):
             self._dismiss([wanted.lane])  # Two processes must not have one name at a time.
             return None
         del self._waiting[wanted.lane]
-        gang.channels[0].offer(Reply(assignment))
         return gang, template
 
     def end_first_wave(self) -> None:
@@ -69,6 +68,15 @@ class EarlyWorkers:
             while not gang.keeper.ended and poll.poll(max(0, deadline - monotonic()) * 1000):
                 gang.keeper.drain()
             self._templates.supervisor.forget(gang)
+
+
+def _hand_over(gang: Gang, assignment: Assignment) -> bool:
+    """Returns False if the worker has stopped waiting."""
+    try:
+        gang.channels[0].send(Reply(assignment))
+    except OSError:
+        return False
+    return True
 
 
 def _describe(assignment: Assignment) -> EarlyWorker:

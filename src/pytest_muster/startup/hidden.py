@@ -110,6 +110,8 @@ class HiddenModules:
         if variables := _variables_that_count(step):
             verb = "reads" if step.variables_read.issuperset(variables) else "may read"
             return f"{verb} {', '.join(variables)}, which differs from process to process"
+        if step.working_folder not in (None, os.getcwd()):
+            return "reads the working folder, which the suite changes"
         for path, expected in step.files_read.items():
             if checksum(path) != expected:
                 return f"reads {os.path.basename(path)}, which the suite changes"

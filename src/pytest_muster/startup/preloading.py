@@ -12,13 +12,13 @@ import os
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any, NamedTuple
 
 from pytest_muster.compat import cpython
-from pytest_muster.frameworks.generators import Generators
+from pytest_muster.frameworks.generators import Generators, native_seeds
 from pytest_muster.processes.template import Unsafe
 from pytest_muster.startup import code, environment, fork_safety
 from pytest_muster.startup.environment import Changes
@@ -45,6 +45,7 @@ class Step:
     not_found: set[str] = field(default_factory=set)
     variables_read: set[str] = field(default_factory=set)
     files_read: dict[str, int | None] = field(default_factory=dict)  # with their checksums
+    working_folder: str | None = None  # if it asked for that
     is_native: bool = False
     variables_set: Changes = field(default_factory=dict)
     warned: list[warnings.WarningMessage] = field(default_factory=list)
@@ -97,8 +98,11 @@ class Preloader:
         resources, start = fork_safety.Resources.now(), environment.snapshot()
         environment.apply(self._variables_set | changes)
         step, known = Step(module, environment.snapshot()), set(sys.modules)
+        seeds = native_seeds()
         with self.generators.watching() as seeding:
             reason = _Importer(step, order).run()
+        if not reason and native_seeds() != seeds:
+            reason = "seeds a global random generator"
         step.random_state = seeding.state
         step.modules = {name: sys.modules[name] for name in list(sys.modules) if name not in known}
         step.variables_set = environment.changes(step.environment, environment.snapshot())
@@ -127,6 +131,7 @@ class _Importer:
                 environment.watched(step.variables_read.add),
                 warnings.catch_warnings(record=True) as warned,
                 cpython.auditing(self._audit),
+                self._watching_lookups(),
             ):
                 warnings.simplefilter("always")
                 usual = list(warnings.filters)
@@ -145,6 +150,35 @@ class _Importer:
         if any(map(os.path.exists, self._folders)):
             return "makes a temporary file or folder"  # The first fork to end would remove it.
         return None
+
+    @contextlib.contextmanager
+    def _watching_lookups(self) -> Iterator[None]:
+        """Python raises no audit event for a look at the working folder or for a missing file."""
+        real = sys.modules["os"]
+        stat, getcwd = real.stat, real.getcwd
+
+        def noting_stat(path: Any, **options: Any) -> Any:
+            try:
+                return stat(path, **options)
+            except FileNotFoundError:
+                if real.stat is noting_stat:  # A library may have kept this function.
+                    self._file_read(os.fsdecode(path))
+                raise
+
+        def noting_getcwd() -> Any:
+            if real.getcwd is noting_getcwd:
+                self._step.working_folder = getcwd()
+            return getcwd()
+
+        vars(real).update(stat=noting_stat, getcwd=noting_getcwd)
+        for able in real.supports_dir_fd, real.supports_fd, real.supports_follow_symlinks:
+            able.add(noting_stat)
+        try:
+            yield
+        finally:
+            for name, ours, usual in ("stat", noting_stat, stat), ("getcwd", noting_getcwd, getcwd):
+                if vars(real)[name] is ours:
+                    vars(real)[name] = usual
 
     def _is_here(self, module: str) -> bool:
         """Whether it is a library on this import path. The suite may have a path of its own."""
@@ -187,7 +221,7 @@ class _Importer:
 def checksum(path: str) -> int | None:
     try:
         if not os.path.isfile(path):
-            return None
+            return 0 if os.path.isdir(path) else None
         with open(path, "rb") as file:
             return zlib.crc32(file.read(_BYTES_COMPARED), os.path.getsize(path))
     except (OSError, ValueError):

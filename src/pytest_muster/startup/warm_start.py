@@ -94,6 +94,11 @@ class WarmStart:
             if has_errors and launcher.early:
                 launcher.early.dismiss()
                 self._restart.after_this_session("workers that load alongside may cause errors")
+            # Such a library may have changed another, and with that what the suite has collected.
+            if self._is_warm and self._expected and not has_errors:
+                launcher.early.dismiss()
+                reason = f"{self._expected[0]} was imported ahead, and the suite does not import it"
+                self._restart.after_this_session(reason)
         if not launcher.preloads_libraries or self._libraries.is_a_guess:
             return
         # A library that is new to the suite may be missing. That is not worth a new template.

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_muster.selection.prefix import bare_id
 from pytest_muster.worker.messages import Invocation
-from pytest_muster.worker.parameters import Description, describe
+from pytest_muster.worker.parameters import GENERATED, Description, describe
 
 
 def _function(test: str) -> str:
@@ -62,7 +62,9 @@ def _follow_parameters(
     differing: defaultdict[str, list[int]] = defaultdict(list)
     for number in numbers:
         if ours[number] != wanted[number]:
-            differing[_function(tests[number])].append(number)
+            function = _function(tests[number])
+            is_generated = GENERATED in dict(wanted[number])
+            differing[function.rpartition("::")[0] if is_generated else function].append(number)
     for group in differing.values():
         keys, our_keys = _keys([wanted[n] for n in group], [ours[n] for n in group])
         if Counter(keys) != Counter(our_keys):

@@ -74,13 +74,25 @@ class Link:
 
     def ask(self, message: object) -> Any:
         self._listening = True
+        self.send(message)
+        return self._reply()
+
+    def _reply(self) -> Any:
+        self._listening = True
         try:
-            self.send(message)
             while not isinstance(answer := self._channel.receive()[0], Reply):
                 pass  # an interruption that came too late
             return answer.value
         finally:
             self._listening = False
+
+    def ask_within(self, message: object, seconds: float) -> Any:
+        """Returns None if no answer comes in time. The controller can then send no other."""
+        self.send(message)
+        if not self._channel.has_mail(seconds):
+            self._channel.socket.shutdown(socket.SHUT_RD)
+            return None
+        return self._reply()
 
     def gather(self, value: object) -> list[Any]:
         return list(self.ask(Meet(value)))
@@ -97,7 +109,9 @@ class Link:
         self._listening = True  # or a second signal could take the message that we are to wait for
         try:
             while self._channel.has_mail():
-                self._overdue = self._channel.receive()[0]
+                # An early worker that hangs while it loads has its assignment waiting here.
+                if isinstance(message := self._channel.receive()[0], Interrupt):
+                    self._overdue = message
         finally:
             self._listening = False
 

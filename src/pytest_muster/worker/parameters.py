@@ -23,6 +23,7 @@ from pytest_muster.compat.cpython import namespace
 Features = tuple[tuple[str, object], ...]  # Each is a path into the value, and what lies there.
 Description = tuple[tuple[str, Features], ...]  # for each argument
 
+GENERATED = "<function>"  # This stands where the name of an argument would.
 _MOST_PARTS = 96
 _MOST_ELEMENTS = 32
 _SHORT = 40
@@ -37,12 +38,16 @@ def describe(items: Iterable[pytest.Item]) -> list[Description]:
             known[id(value)] = _features(value)
         return known[id(value)]
 
-    return [
-        tuple((name, features(value)) for name, value in callspec.params.items())
-        if (callspec := getattr(item, "callspec", None))
-        else ()
-        for item in items
-    ]
+    return [tuple((name, features(value)) for name, value in _inputs(item)) for item in items]
+
+
+def _inputs(item: pytest.Item) -> Iterator[tuple[str, object]]:
+    if callspec := getattr(item, "callspec", None):
+        yield from callspec.params.items()
+    function = getattr(vars(item).get("_obj"), "__func__", vars(item).get("_obj"))
+    # A test that a loop has made has its object in its closure or its defaults.
+    if type(function) is FunctionType and function.__name__ != getattr(item, "originalname", ""):
+        yield GENERATED, function
 
 
 def _features(value: object) -> Features:

@@ -169,6 +169,10 @@ class NewSession:
         errors, missing = "\n".join(self._errors), self._missing(session, invocation, items)
         if invocation.must_match and (missing or unexpected):
             worker.give_up(OtherTests(missing, unexpected, errors))
+        is_warm = worker.preloader.steps and not worker.assignment.backend
+        if is_warm and (missing or unexpected) and not errors:
+            worker.link.send(OtherTests(missing, unexpected, errors))
+            return None
         if missing and errors and not worker.assignment.backend:
             os.write(2, errors.encode(errors="replace"))
             return None

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from time import process_time
 from typing import Any, NoReturn
 
 import pytest
@@ -17,6 +18,7 @@ from pytest_muster import keys
 from pytest_muster.compat import benchmarks, coverage, ordering, plugins, pytest_internals, reruns
 from pytest_muster.frameworks import backends
 from pytest_muster.frameworks.backends.base import Backend, Place
+from pytest_muster.processes.clock import monotonic
 from pytest_muster.startup import insulation
 from pytest_muster.startup.hidden import HiddenModules, Stale
 from pytest_muster.startup.preloading import Preloader
@@ -40,11 +42,14 @@ from pytest_muster.worker.meter import Meter
 from pytest_muster.worker.muting import mute_reporting_hooks
 from pytest_muster.worker.relay import JunitStandIn, Relay
 
+_LEAST_EARLY_WAIT = 5.0
+
 
 class Worker:
     def __init__(
         self, folder: Path, rank: int, assignment: Assignment, link: Link, preloader: Preloader
     ) -> None:
+        self._began = monotonic()
         self.folder = folder
         self.rank = rank
         self.assignment = assignment
@@ -88,7 +93,10 @@ class Worker:
 
     def wait_until_wanted(self) -> bool:
         """For an early worker. It keeps the identity and the folder that the suite has seen."""
-        if (final := self.link.ask(Loaded())) is None:
+        # The controller may be waiting for a lock that the suite has taken in this process.
+        waited = monotonic() - self._began
+        seconds = max(1, _LEAST_EARLY_WAIT + 3 * process_time() - waited)
+        if (final := self.link.ask_within(Loaded(), seconds)) is None:
             return False
         early = self.assignment
         os.environ.update(
