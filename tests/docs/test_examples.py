@@ -121,14 +121,17 @@ def migrating(page, suite):
 def running(page, suite):
     add_gpus(suite, Card("24GiB", model="NVIDIA L4"))
     suite.install(
-        simcuda=(ROOT / "tests/support/simulated_gpu/site-packages/simcuda.py").read_text()
+        simcuda=(ROOT / "tests/support/simulated_gpu/site-packages/simcuda.py").read_text(),
+        eager="import simcuda\nsimcuda.init()",
     )
     suite.file("tests/helpers.py", "import simcuda\nHAS_FP8 = simcuda.capability() >= (8, 9)")
     suite.file("tests/test_fp8.py", f"import helpers\n{PASSING}")
-    suite.file("tests/test_other.py", PASSING)
+    suite.file("tests/test_other.py", f"import eager\n{PASSING}")
     assert_shows(page.take("because"), suite.run().output)
     # The rest of the sample depends on torch, on what is installed and on what is slow.
-    sample = re.sub(r"(?m)^ +(back ends|the mpi|HAS_FP8|\d|of which).*", "", page.take("machine:"))
+    sample = re.sub(
+        r"(?m)^ +(back ends|the mpi|imported once|\d|of which).*", "", page.take("machine:")
+    )
     assert_shows(sample, page.shell("muster doctor"))
 
 

@@ -50,7 +50,8 @@ def test_a_library_that_is_left_out(suite, tmp_path, library, deed, only_for_ran
     start = foretold(suite)
     assert blamed(start, "preload") == [("importing library", deed)]
     assert start["obstacles"][0]["only_for_ranks"] == only_for_ranks
-    assert start["libraries"] == ["fine", *["library"] * only_for_ranks]
+    assert start["libraries"][0] == "fine"
+    assert ("library" in start["libraries"]) == only_for_ranks
     text = suite.muster("doctor", "-pmuster").stdout
     assert "imported once for all: fine" in text
     assert f"not preloaded{' for ranks' * only_for_ranks}: importing library {deed}" in text

@@ -115,12 +115,11 @@ def test_an_error_of_no_test_is_reported_and_outlasts_a_resumption(suite):
 def test_a_test_that_had_ended_before_a_signal_was_heard_keeps_its_verdict(suite):
     suite.write(
         conftest="""
-        CONTROLLER = os.getpid()
         def pytest_runtest_logreport(report):
-            if os.getpid() == CONTROLLER and "test_a" in report.nodeid and first_time("busy"):
+            if not os.getenv("PYTEST_XDIST_WORKER") and "test_a" in report.nodeid and first_time("busy"):
                 wait_for("ended")
                 time.sleep(0.2)
-                os.kill(CONTROLLER, signal.SIGTERM)
+                os.kill(os.getpid(), signal.SIGTERM)
         """,
         test_a="""
         def test_a():

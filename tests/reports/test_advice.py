@@ -48,7 +48,7 @@ def test_one_slot_is_never_idle():
 
 @pytest.mark.parametrize(
     ("collection", "mode", "words"),
-    [(28, "fork", "where collection time goes"), (10, "spawn", "rules out `fork`"), (2, "fork", "as a worker starts")],
+    [(28, "fork", "where collection time goes"), (10, "spawn", "cannot have imported ahead"), (2, "fork", "as a worker starts")],
 )  # fmt: skip
 def test_start_up(collection, mode, words):
     tests = in_turn(5, 2, start=30) + in_turn(5, 2, "gw1", start=30)

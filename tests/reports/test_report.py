@@ -105,7 +105,7 @@ def test_a_run_that_was_red_without_a_failed_test_is_not_reported_green(suite):
         @pytest.hookimpl(wrapper=True)
         def pytest_runtestloop(session):  # as pytest-cov does when coverage is too low
             result = yield
-            session.testsfailed += 1
+            session.testsfailed += not hasattr(session.config, "workerinput")
             return result
         """
     )

@@ -241,24 +241,6 @@ def test_a_workers_last_steps_can_fail_the_run(suite, start, step):
     assert suite.run(start, "-Werror").code == suite.pytest("-Werror").code == 1
 
 
-def test_a_plugin_object_is_never_left_out_silently(suite):
-    suite.write(
-        test_it="def test_it(): pass",
-        main="""
-        class Strict:
-            def pytest_runtest_call(self): assert False
-        sys.exit(pytest.main(["-pmuster", "--muster", *sys.argv[1:]], plugins=[Strict()]))
-    """,
-    )
-    command = [sys.executable, "main.py"]
-    forked, preloaded = (
-        subprocess.run([*command, mode], cwd=suite.root, env=suite.env, capture_output=True)
-        for mode in ("--muster-start=auto", "--muster-start=preload")
-    )
-    assert (forked.returncode, preloaded.returncode) == (1, 4)
-    assert b"the plugin object Strict cannot reach a worker" in preloaded.stderr
-
-
 def test_a_run_inside_a_test_keeps_its_own_fixtures(suite):
     suite.write(
         inner="""

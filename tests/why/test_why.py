@@ -136,7 +136,7 @@ def test_a_change_on_disk_is_not_blamed_on_an_innocent_test(suite):
     assert (found["verdict"], found["after"]) == ("outside", [])
 
 
-def test_new_interpreters_are_used_where_a_fork_is_unsafe(suite):
+def test_a_thread_that_the_suite_starts_exists_in_each_trial(suite):
     suite.write(
         test_z="""
         from concurrent.futures import ThreadPoolExecutor
@@ -150,7 +150,7 @@ def test_new_interpreters_are_used_where_a_fork_is_unsafe(suite):
     )
     found = why(suite, "--runs=1")
     assert found["after"] == ["test_z.py::test_pollutes"]
-    assert "starts a thread" in found["not_forked_because"]
+    assert found["not_forked_because"] is None
 
 
 def test_a_test_with_ranks_runs_in_a_gang(suite):

@@ -30,6 +30,7 @@ def continue_inherited(worker: Worker, session: pytest.Session) -> NoReturn:
     worker.measure_coverage(Invocation.read(worker.folder.parent))
     worker.adopt(config)
     worker.prepare_backend()
+    worker.join(config)
     try:
         with pytest_internals.own_cleanups(config):
             with worker.serving(session, session.items) as tests:
@@ -149,6 +150,9 @@ class NewSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         if (matched := self._match(session)) is not None:
+            self._worker.join(session.config)
+        # Joining imports the framework, which may turn out stale.
+        if matched is not None and not self._worker.stale:
             self._config = session.config
             with self._worker.serving(session, *matched) as tests:
                 for item, following in tests:

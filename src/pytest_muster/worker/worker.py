@@ -127,8 +127,6 @@ class Worker:
     ) -> Iterator[Loop]:
         """The block runs the loop's tests."""
         config, assignment, link = session.config, self.assignment, self.link
-        if self._backend:
-            self._join(config, self._backend)
         own_tree = os.getppid() if assignment.ranks == 1 else os.getpid()
         meter = Meter(GpuGauge(own_tree) if assignment.visible_gpus else None)
         learner = Learner(assignment.excluded_modules) if assignment.learns else None
@@ -173,7 +171,10 @@ class Worker:
         if benchmarks.is_timing(config):
             config.pluginmanager.register(benchmarks.Sender())
 
-    def _join(self, config: pytest.Config, backend: Backend) -> None:
+    def join(self, config: pytest.Config) -> None:
+        """Meet the gang's other ranks, if this is a rank."""
+        if (backend := self._backend) is None:
+            return
         reruns.disable_in_rank(config)
         place = backend.place
         config.stash[keys.SEAT] = keys.Seat(place.rank, place.size, self._shared_folder)
