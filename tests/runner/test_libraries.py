@@ -303,3 +303,16 @@ def test_an_import_that_was_removed_leaves_no_test_behind(suite):
     assert suite.run_in_workers().summary == "2 passed"
     suite.write(test_it=f"import registry\n{FOR_EACH_NAME}")
     assert suite.run_in_workers().verdicts == {"test_it[own]": "passed"}
+
+
+@pytest.mark.parametrize("how", ["a template that is a new interpreter", "no --muster", "why"])
+def test_a_native_library_stays_warm_wherever_its_template_comes_from(suite, how):
+    suite.install(library=COUNTED + "import numpy")
+    marker = "@pytest.mark.ranks(2, backend='env')" if how == "no --muster" else ""
+    suite.write(plugin="", test_it=f"import library\n{marker}\ndef test_it(): pass")
+    if how == "why":
+        suite.muster("why", "test_it.py::test_it", "--runs=3", "-pmuster")
+    else:
+        assert suite.pytest(*() if marker else ("--muster", "-pplugin")).code == 0
+    # It is imported as the suite first loads, and in the template. `why` ends with 3 cold runs.
+    assert len(suite.notes("library")) == (5 if how == "why" else 2)

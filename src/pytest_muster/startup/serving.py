@@ -35,7 +35,10 @@ def wait_for_fork(channel: Channel, run_folder: Path, preloader: Preloader) -> F
     def load(order: Order) -> template.Unsafe | None:
         # If an import ends the process, this file names the culprit.
         marker = _marker(run_folder, os.getpid())
+        # Libraries must see the variables that the suite will see, or they would count as stale.
+        removed = forget_our_hash_seed()
         unsafe = preloader.load(order, lambda module: marker.write_text(module))
+        os.environ.update(removed)
         marker.unlink(missing_ok=True)
         return unsafe
 
@@ -43,10 +46,10 @@ def wait_for_fork(channel: Channel, run_folder: Path, preloader: Preloader) -> F
     return template.serve(channel, str(run_folder), load)
 
 
-def forget_our_hash_seed() -> None:
-    """The processes that tests start are to choose their own."""
-    if os.environ.pop(OUR_HASH_SEED, None):
-        del os.environ["PYTHONHASHSEED"]
+def forget_our_hash_seed() -> dict[str, str]:
+    """The processes that tests start are to choose their own. Returns the removed variables."""
+    names = (OUR_HASH_SEED, "PYTHONHASHSEED") if OUR_HASH_SEED in os.environ else ()
+    return {name: os.environ.pop(name) for name in names}
 
 
 def last_import(run_folder: Path, pid: int | None) -> str:
