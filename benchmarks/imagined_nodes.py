@@ -20,13 +20,13 @@ from typing import Any, ClassVar
 from pytest_muster.cluster import fleet
 from pytest_muster.cluster.messages import Batch, Briefing
 from pytest_muster.cluster.recruiting import Offer, Postbox, Surveyed
+from pytest_muster.node import orders
+from pytest_muster.node.host import Host
 from pytest_muster.processes.channel import Channel
-from pytest_muster.processes.keeper import Exited
+from pytest_muster.processes.reaper import Exited
 from pytest_muster.processes.service import call_owner
+from pytest_muster.protocol import messages
 from pytest_muster.scheduling.model import Capacity
-from pytest_muster.station import orders
-from pytest_muster.station.host import Host
-from pytest_muster.worker import messages
 
 _MEMORY = 1 << 40
 Script = Iterator[float | None]  # yields seconds to sleep, or None to wait for a ticket

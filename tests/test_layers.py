@@ -9,15 +9,15 @@ PACKAGE = Path(__file__).parents[1] / "src/pytest_muster"
 
 FRAMEWORKS = ("jax", "jaxlib", "mlflow", "mpi4py", "numpy", "paddle", "psycopg", "ray", "torch")
 ADAPTERS = (
-    "cluster/", "frameworks/", "history/store/postgresql.py", "hygiene/", "launching/inside/",
-    "launching/starter.py", "orchestration/",
+    "cluster/", "frameworks/", "history/store/postgresql.py", "hygiene/", "tools/launch/",
+    "tools/orchestration/",
 )  # fmt: skip
 # Each is loaded only once its framework is wanted, so others import it inside a function.
 BUILT_ON = {
     "cluster/actor.py": "ray",
     "cluster/relay.py": "ray",
     "history/store/postgresql.py": "psycopg",
-    "orchestration/mpi_pool.py": "mpi4py",
+    "tools/orchestration/mpi_pool.py": "mpi4py",
 }
 PURE = (
     "__future__", "abc", "bisect", "collections", "dataclasses", "enum", "functools", "heapq",

@@ -11,9 +11,9 @@ import pytest
 from pytest_muster import keys, options
 
 if TYPE_CHECKING:
-    from pytest_muster.import_cost.fixture import ImportMeter
-    from pytest_muster.launching.fixture import Launch
-    from pytest_muster.orchestration.ray_fixture import RayCluster
+    from pytest_muster.tools.import_cost.fixture import ImportMeter
+    from pytest_muster.tools.launch.fixture import Launch
+    from pytest_muster.tools.orchestration.ray_fixture import RayCluster
     from pytest_muster.worker.gpu_fixture import GpuMemory
 
 
@@ -64,7 +64,7 @@ def gpu_memory() -> Iterator[GpuMemory]:
 @pytest.fixture(scope="session")
 def launch(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> Launch:
     """`launch(script, *args, ranks=2)` runs a distributed script. It fails if any rank does."""
-    from pytest_muster.launching.fixture import Launch
+    from pytest_muster.tools.launch.fixture import Launch
 
     return Launch(pytestconfig, tmp_path_factory)
 
@@ -72,7 +72,7 @@ def launch(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
 @pytest.fixture(scope="module")
 def mpi_pool_executor(request: pytest.FixtureRequest) -> Iterator[Any]:
     """An `MPIPoolExecutor` with `.num_workers`: 2, 4 and 8, or what `mpi_pool` or ini says."""
-    from pytest_muster.orchestration.mpi_fixture import pool_for
+    from pytest_muster.tools.orchestration.mpi_fixture import pool_for
 
     with pool_for(request) as pool:
         yield pool
@@ -86,7 +86,7 @@ def _ray_scope(fixture_name: str, config: pytest.Config) -> Any:
 @pytest.fixture(scope=_ray_scope)
 def ray_cluster(request: pytest.FixtureRequest) -> Iterator[RayCluster]:
     """A private Ray cluster on loopback, with `.address` and `.port`. This process is connected."""
-    from pytest_muster.orchestration.ray_fixture import cluster_for
+    from pytest_muster.tools.orchestration.ray_fixture import cluster_for
 
     with cluster_for(request) as cluster:
         yield cluster
@@ -105,7 +105,7 @@ def orchestrator() -> str:
 @pytest.fixture(scope="session")
 def import_cost(pytestconfig: pytest.Config) -> ImportMeter:
     """`import_cost(statement)` gives its `.seconds`, `.peak_memory_bytes` and `.modules`."""
-    from pytest_muster.import_cost.fixture import ImportMeter
+    from pytest_muster.tools.import_cost.fixture import ImportMeter
 
     return ImportMeter(pytestconfig)
 

@@ -10,6 +10,13 @@ from typing import Any
 
 import pytest
 
+# On the config: a list has put the tests in order, so the scheduler must keep it.
+ORDER_IS_FIXED = pytest.StashKey[bool]()
+# On the config: the properties that the JUnit report's test suite gets.
+SUITE_PROPERTIES = pytest.StashKey[dict[str, str]]()
+# On an item whose failure must not fail the run: the reason, and the line that says so.
+UNSTABLE = pytest.StashKey[str]()
+
 
 class Seat:
     """This process's place in a gang."""
@@ -37,3 +44,7 @@ IN_WORKER = pytest.StashKey[bool]()
 # The controller's history, and the attribute of a report that holds metrics.
 HISTORY = pytest.StashKey[Any]()
 METRICS = "muster_metrics"
+
+
+def is_unstable(item: pytest.Item) -> bool:
+    return UNSTABLE in item.stash

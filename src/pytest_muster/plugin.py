@@ -57,8 +57,8 @@ def _take_control(config: pytest.Config, *, is_late: bool) -> None:
     if os.name != "posix":
         raise pytest.UsageError("--muster needs Linux, or another POSIX system")
     _skip_assertion_rewriting()
+    from pytest_muster.config.run_notes import Errors
     from pytest_muster.controller.plugin import Controller
-    from pytest_muster.history.plugin import Errors
 
     config.pluginmanager.register(Controller(config, is_late=is_late), _CONTROLLER)
     config.pluginmanager.register(Errors(config))
@@ -129,7 +129,7 @@ def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
 def _mapping(config: pytest.Config) -> Any:
     if keys.MAPPING not in config.stash:
         _skip_assertion_rewriting()
-        from pytest_muster.selection.mapping import Mapping
+        from pytest_muster.markers.aliases import Mapping
 
         config.stash[keys.MAPPING] = Mapping(config)
     return config.stash[keys.MAPPING]
@@ -146,7 +146,7 @@ def _may_ask(config: pytest.Config, nodes: Iterable[pytest.Item | pytest.Collect
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if _may_ask(metafunc.config, [metafunc.definition]):
         mapping = _mapping(metafunc.config)
-        from pytest_muster.selection import ranks
+        from pytest_muster.markers import ranks
 
         ranks.parametrize(mapping, metafunc)
     if "mpi_pool_executor" in metafunc.fixturenames or _is_orchestrated(metafunc.definition):
@@ -159,7 +159,7 @@ def _is_orchestrated(node: pytest.Item | pytest.Collector) -> bool:
 
 def _orchestration(config: pytest.Config) -> Any:
     _skip_assertion_rewriting()
-    from pytest_muster.orchestration.plugin import registered
+    from pytest_muster.tools.orchestration.plugin import registered
 
     return registered(config)
 
@@ -169,7 +169,7 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
     report = yield
     if isinstance(collector, pytest.Class) and _may_ask(collector.config, report.result):
         mapping = _mapping(collector.config)
-        from pytest_muster.selection import ranks
+        from pytest_muster.markers import ranks
 
         ranks.multiply_unittest_cases(mapping, report)
     if isinstance(collector, pytest.Class) and any(map(_is_orchestrated, report.result)):

@@ -71,8 +71,8 @@ def test_time_goes_to_the_file_and_the_import_that_took_it(suite):
     suite.write(
         conftest="""
         import builtins
-        from pytest_muster.doctor import stopwatch
-        from pytest_muster.import_cost import probe
+        from pytest_muster.tools.doctor import stopwatch
+        from pytest_muster.tools.import_cost import probe
         spent = []
         builtins.spend = spent.append
         stopwatch.monotonic = lambda: time.monotonic() + sum(spent)

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from pytest_muster.import_cost.budgets import Budget, read_budgets
+from pytest_muster.tools.import_cost.budgets import Budget, read_budgets
 
 
 def read(tmp_path, text):

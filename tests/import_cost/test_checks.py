@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_muster.history.location import DEFAULT
-from pytest_muster.import_cost.measure import measure
-from pytest_muster.import_cost.recorded import Earlier, as_metrics, earlier_cost, regressions
+from pytest_muster.tools.import_cost.measure import measure
+from pytest_muster.tools.import_cost.recorded import Earlier, as_metrics, earlier_cost, regressions
 from support.recording import stored_metrics
 from support.repository import commit, git
 from support.simulated_gpu import Machine

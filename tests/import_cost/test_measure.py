@@ -4,8 +4,8 @@ import sys
 import psutil
 import pytest
 
-from pytest_muster.import_cost.chains import Import, Weight, heaviest
-from pytest_muster.import_cost.measure import ImportFailedError, as_statement, measure
+from pytest_muster.tools.import_cost.chains import Import, Weight, heaviest
+from pytest_muster.tools.import_cost.measure import ImportFailedError, as_statement, measure
 from support.suite import wait_until
 
 

@@ -2,8 +2,8 @@ import pytest
 
 from pytest_muster.history.export import profile_file
 from pytest_muster.history.store.database import transaction
-from pytest_muster.job.factors import MAX_ROWS, Factors
-from pytest_muster.selection.files import FileError
+from pytest_muster.tools.ci.factors import MAX_ROWS, Factors
+from pytest_muster.util.files import FileError
 from support.recording import GIB, passed, record_run
 
 HEADER = "unittest_case_name,gpu,parallel_factor,comment\n"

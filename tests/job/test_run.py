@@ -10,7 +10,7 @@ from support.recording import stored_runs
 
 CASES = "--cases=cases.txt", "--output-dir=out"
 SETTINGS = """
-from pytest_muster.settings import Settings
+from pytest_muster.config.settings import Settings
 def test_settings(pytestconfig):
     found = Settings.read(pytestconfig)
     note(found.retries, found.timeout, found.slots)
@@ -169,7 +169,7 @@ def test_a_job_is_not_resumed_on_another_commit(suite):
 def test_timeout_ends_a_case_that_hangs_outside_any_test(suite):
     suite.write(test_a="time.sleep(120)", test_b=SETTINGS)
     suite.file("cases.txt", "test_a.py TIMEOUT (1)\ntest_b.py TIMEOUT (5000)")
-    result = run_job(suite, *CASES, before="import pytest_muster.job.cases as c; c.MINUTE = 1")
+    result = run_job(suite, *CASES, before="import pytest_muster.tools.ci.cases as c; c.MINUTE = 1")
     assert (result.code, suite.notes()[0][1]) == (2, 5000)
     assert "stopped at its TIMEOUT" in result.text("test_a.py")
 

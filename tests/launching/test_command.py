@@ -20,7 +20,7 @@ HANG_WITH_A_DAEMON = (
 # The hardest case: by then it has not even heard that the ranks have started.
 IT_OVERSLEEPS_ITS_TIMEOUT = (
     "import kit, time\n"
-    "from pytest_muster.launching import attempt, peaks\n"
+    "from pytest_muster.tools.launch import attempt, peaks\n"
     "def oversleep(*_):\n"
     "    kit.wait_for('up0'), kit.wait_for('up1')\n"
     "    attempt.monotonic = lambda: time.monotonic() + 3600\n"
@@ -30,7 +30,7 @@ IT_OVERSLEEPS_ITS_TIMEOUT = (
 
 def patience(name, seconds):
     """A prelude that changes how long the launcher waits for something."""
-    module = "from pytest_muster.launching import attempt"
+    module = "from pytest_muster.tools.launch import attempt"
     return f"{module}\nassert attempt.{name}\nattempt.{name} = {seconds}\n"
 
 

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from pytest_muster.launching import documents
-from pytest_muster.launching.rank_mapping import read_mapping
-from pytest_muster.launching.topology import read_topology
-from pytest_muster.launching.traffic import read_matrix
-from pytest_muster.selection.files import FileError
+from pytest_muster.tools.launch import documents
+from pytest_muster.tools.launch.rank_mapping import read_mapping
+from pytest_muster.tools.launch.topology import read_topology
+from pytest_muster.tools.launch.traffic import read_matrix
+from pytest_muster.util.files import FileError
 from support.clusters import cluster
 
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from pytest_muster.launching import traffic
-from pytest_muster.launching.placement import place
-from pytest_muster.launching.topology import read_topology
+from pytest_muster.tools.launch import traffic
+from pytest_muster.tools.launch.placement import place
+from pytest_muster.tools.launch.topology import read_topology
 from support.clusters import cluster, machine
 
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from pytest_muster.machine.sizes import format_size, parse_size
+from pytest_muster.util.sizes import format_size, parse_size
 
 GiB = 2**30
 

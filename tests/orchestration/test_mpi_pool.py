@@ -206,7 +206,7 @@ def test_whatever_a_test_does_to_the_pool_the_next_one_works(suite):
                 touch("settling"), time.sleep(0.1)
                 super().set_result(result)
 
-        monkeypatch.setattr("pytest_muster.orchestration.mpi_job.Future", SlowFuture)
+        monkeypatch.setattr("pytest_muster.tools.orchestration.mpi_job.Future", SlowFuture)
         with mpi_pool_executor:
             future = mpi_pool_executor.submit(abs, -1)
             wait_for("settling")

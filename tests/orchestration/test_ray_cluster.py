@@ -112,7 +112,7 @@ def test_it_never_attaches_to_another_cluster(suite):
 
         @pytest.fixture(scope="module")
         def other(request):
-            from pytest_muster.orchestration.ray_fixture import cluster_for
+            from pytest_muster.tools.orchestration.ray_fixture import cluster_for
             with cluster_for(request) as cluster:
                 yield cluster, ray.nodes()[0]["NodeID"]
 

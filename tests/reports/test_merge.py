@@ -5,10 +5,10 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from pytest_muster.reports.files import atomic_write
 from pytest_muster.reports.junit import reading
 from pytest_muster.reports.junit.merge import merge_reports
 from pytest_muster.reports.junit.suites import write_error_report
+from pytest_muster.util.files import atomic_write
 from support.junit import cases, children, report, shard, totals
 
 

@@ -1,4 +1,3 @@
-from pytest_muster.scheduling.guesses import Guesses
 from pytest_muster.scheduling.model import (
     Berth,
     Capacity,
@@ -14,6 +13,7 @@ from pytest_muster.scheduling.model import (
     TaskFinished,
     TasksQueued,
 )
+from pytest_muster.scheduling.pool import Guesses
 from pytest_muster.scheduling.scheduler import Scheduler
 from support.simulation import Simulation
 

@@ -5,7 +5,7 @@ import pytest
 
 from pytest_muster.selection.arguments import parse_arguments
 from pytest_muster.selection.entries import MAX_ENTRIES, parse_entry, read_entries
-from pytest_muster.selection.files import MAX_LIST_BYTES, FileError
+from pytest_muster.util.files import MAX_LIST_BYTES, FileError
 
 FILE = Path("waives.txt")
 

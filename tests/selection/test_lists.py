@@ -2,8 +2,8 @@ import textwrap
 
 import pytest
 
-from pytest_muster.selection.files import FileError
 from pytest_muster.selection.yaml_lists import read_blocks
+from pytest_muster.util.files import FileError
 from support.simulated_gpu import Card, Machine
 
 LIST = "--muster-list=list.txt"
@@ -39,7 +39,7 @@ def numbers(result):
 def test_lists_select_and_order_and_a_repeat_runs_once(suite):
     suite.write(
         conftest="""
-        from pytest_muster.selection.keys import ORDER_IS_FIXED
+        from pytest_muster.keys import ORDER_IS_FIXED
         def pytest_collection_modifyitems(items):
             items.reverse()
         def pytest_sessionfinish(session):

@@ -8,7 +8,7 @@ def _tests(suite):
     suite.plugins.append("xdist")
     suite.write(
         test_a="""
-        from pytest_muster.selection.prefix import bare_id
+        from pytest_muster.config.ids import bare_id
         def test_1(request): note(request.node.nodeid, bare_id(request.node))
         def test_2(): assert (ROOT / "mended").exists()
         def test_3(): pass

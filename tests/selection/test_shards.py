@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from pytest_muster.selection.durations import read_durations
-from pytest_muster.selection.files import FileError
 from pytest_muster.selection.shards import parse_shard, split, weigh
+from pytest_muster.util.files import FileError
 
 
 def properties(result):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from pytest_muster.orchestration import ray_head
+from pytest_muster.frameworks import ray_head
 from pytest_muster.processes import tree
 
 

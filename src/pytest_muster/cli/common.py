@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_muster.history.location import without_passwords
-from pytest_muster.reports.text import one_line
+from pytest_muster.util.text import one_line
 
 # pytest's codes, without the time that importing it takes.
 OK, FAILED, USAGE_ERROR = 0, 1, 4

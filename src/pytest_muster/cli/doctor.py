@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 
 from pytest_muster.cli.common import OK, Parser, show, show_json
-from pytest_muster.doctor.apart import Interrupted
-from pytest_muster.doctor.examination import examine
-from pytest_muster.doctor.findings import Collection, Findings, Machine, Start
 from pytest_muster.history.location import arguments_to_show, without_passwords
-from pytest_muster.import_cost.chains import format_chain
-from pytest_muster.machine.sizes import format_size
 from pytest_muster.processes import tree
-from pytest_muster.wording import counted
+from pytest_muster.tools.doctor.apart import Interrupted
+from pytest_muster.tools.doctor.examination import examine
+from pytest_muster.tools.doctor.findings import Collection, Findings, Machine, Start
+from pytest_muster.tools.import_cost.chains import format_chain
+from pytest_muster.util.sizes import format_size
+from pytest_muster.util.text import counted
 
 _MOST_SHOWN = 8
 _CONSEQUENCES = {"fork": "fork is unsafe", "preload": "not preloaded", "workers": "no workers"}

@@ -12,9 +12,9 @@ from pytest_muster.history import export, lists
 from pytest_muster.history.lists import Item
 from pytest_muster.history.location import Location, files_of
 from pytest_muster.history.store import metrics
-from pytest_muster.machine.sizes import format_size
 from pytest_muster.metrics import trends
-from pytest_muster.reports.files import atomic_write
+from pytest_muster.util.files import atomic_write
+from pytest_muster.util.sizes import format_size
 
 _LISTS = {
     "slowest": lists.slowest,

@@ -18,11 +18,11 @@ from pytest_muster.cli.recorded import (
 from pytest_muster.history.origin import git_commit
 from pytest_muster.history.recorder import History
 from pytest_muster.history.store import metrics
-from pytest_muster.import_cost import budgets, measure, recorded
-from pytest_muster.import_cost.budgets import Budget
-from pytest_muster.import_cost.cost import ImportCost
-from pytest_muster.import_cost.recorded import Earlier
-from pytest_muster.machine.sizes import format_size
+from pytest_muster.tools.import_cost import budgets, measure, recorded
+from pytest_muster.tools.import_cost.budgets import Budget
+from pytest_muster.tools.import_cost.cost import ImportCost
+from pytest_muster.tools.import_cost.recorded import Earlier
+from pytest_muster.util.sizes import format_size
 
 
 def main(arguments: list[str]) -> int:

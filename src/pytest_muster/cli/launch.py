@@ -17,10 +17,10 @@ from pytest_muster.cli.common import (
     show_json,
     write_out,
 )
-from pytest_muster.launching import job
-from pytest_muster.launching.request import LAUNCHERS, PLAN, RING, LaunchError, Request
-from pytest_muster.launching.results import LaunchResult
-from pytest_muster.selection.files import FileError
+from pytest_muster.tools.launch import job
+from pytest_muster.tools.launch.request import LAUNCHERS, PLAN, RING, LaunchError, Request
+from pytest_muster.tools.launch.results import LaunchResult
+from pytest_muster.util.files import FileError
 
 _INTERRUPTED = 2
 _OF_A_RANK = ("rank", "exit_code", "gpu", "peak_memory_bytes", "peak_gpu_memory_bytes")

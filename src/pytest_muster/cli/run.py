@@ -13,20 +13,20 @@ from pathlib import Path
 import pytest
 
 from pytest_muster.cli.common import OK, CommandError, Parser, fail, show, show_json, tally, writing
+from pytest_muster.config.ids import prefix
+from pytest_muster.config.settings import Settings
 from pytest_muster.history import location
 from pytest_muster.history.records import JOB
-from pytest_muster.job.attendance import Attendance
-from pytest_muster.job.configuration import read_configuration
-from pytest_muster.job.factors import Factors
-from pytest_muster.job.outcomes import Outcome, exit_code
-from pytest_muster.job.plan import RETRIES, TIMEOUT, Planner, Step
-from pytest_muster.job.runner import Runner
 from pytest_muster.reports.junit.suites import count_verdicts
 from pytest_muster.reports.page.plugin import page_path
-from pytest_muster.selection.files import FileError
 from pytest_muster.selection.plugin import files_of
-from pytest_muster.selection.prefix import prefix
-from pytest_muster.settings import Settings
+from pytest_muster.tools.ci.attendance import Attendance
+from pytest_muster.tools.ci.configuration import read_configuration
+from pytest_muster.tools.ci.factors import Factors
+from pytest_muster.tools.ci.outcomes import Outcome, exit_code
+from pytest_muster.tools.ci.plan import RETRIES, TIMEOUT, Planner, Step
+from pytest_muster.tools.ci.runner import Runner
+from pytest_muster.util.files import FileError
 
 
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -29,9 +29,9 @@ from pytest_muster.history.location import (
     without_passwords,
 )
 from pytest_muster.history.records import Run
-from pytest_muster.why import orders
-from pytest_muster.why.collected import Answer, PytestError, Question, ask
-from pytest_muster.why.inquiry import Finding, InquiryError
+from pytest_muster.tools.why import orders
+from pytest_muster.tools.why.collected import Answer, PytestError, Question, ask
+from pytest_muster.tools.why.inquiry import Finding, InquiryError
 
 _MOST_RUNS = 10_000
 

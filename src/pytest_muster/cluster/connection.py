@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_muster.cluster.recruiting import Wanted
-from pytest_muster.orchestration import ray_head
+from pytest_muster.frameworks import ray_head
 
 _TO_ANSWER = 5.0
 

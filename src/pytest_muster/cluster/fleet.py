@@ -24,17 +24,18 @@ from pytest_muster.cluster.messages import Batch, Briefing, Coverage, Failed, In
 from pytest_muster.cluster.paths import other_names, working_tree
 from pytest_muster.cluster.workplace import own_import_path
 from pytest_muster.compat import coverage, snapshots
+from pytest_muster.config.settings import ClusterSettings, Settings
 from pytest_muster.controller.fleet import CutOff, Joined, Lost, Refused
-from pytest_muster.orchestration import ray_head
+from pytest_muster.frameworks import ray_head
+from pytest_muster.node import orders
+from pytest_muster.node.host import Host
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.processes.clock import monotonic
 from pytest_muster.processes.service import Service, ServiceError, python
+from pytest_muster.protocol.messages import Raised
+from pytest_muster.protocol.spec import Invocation
 from pytest_muster.selection.plugin import files_of
-from pytest_muster.settings import ClusterSettings, Settings
 from pytest_muster.startup.preloading import Order
-from pytest_muster.station import orders
-from pytest_muster.station.host import Host
-from pytest_muster.worker.messages import Invocation, Raised
+from pytest_muster.util.clock import monotonic
 
 _POLL = 0.05
 _LONGEST_SILENCE = 60.0  # a node speaks every second

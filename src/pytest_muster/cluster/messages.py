@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pytest_muster.cluster.recruiting import Offer
+from pytest_muster.protocol.spec import Invocation
 from pytest_muster.startup.preloading import Order
-from pytest_muster.worker.messages import Invocation
 
 
 class Input(NamedTuple):

@@ -17,16 +17,17 @@ from pytest_muster.cluster.workplace import Workplace
 from pytest_muster.compat import coverage
 from pytest_muster.machine import limits
 from pytest_muster.machine.gpus import GpuError, open_driver
+from pytest_muster.node import orders
+from pytest_muster.node.agent import Station
+from pytest_muster.node.host import survey
+from pytest_muster.node.orders import News
+from pytest_muster.node.templates import Templates
 from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.processes.clock import monotonic
 from pytest_muster.processes.supervisor import PARENT_FOLDER, Supervisor
-from pytest_muster.startup.templates import Source, Templates
-from pytest_muster.station import orders
-from pytest_muster.station.host import survey
-from pytest_muster.station.orders import News
-from pytest_muster.station.station import Station
-from pytest_muster.worker import messages
+from pytest_muster.protocol import messages
+from pytest_muster.protocol.spec import Source
+from pytest_muster.util.clock import monotonic
 
 _LEVEL_EVERY = 1.0  # it is also the sign of life
 # A node's processes die in any order. If this one follows a worker, the worker's test is blameless.

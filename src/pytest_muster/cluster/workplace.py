@@ -11,8 +11,8 @@ from pathlib import Path
 from pytest_muster import keys
 from pytest_muster.cluster.messages import Briefing, Input
 from pytest_muster.cluster.paths import Move
+from pytest_muster.protocol.spec import Invocation
 from pytest_muster.startup import environment
-from pytest_muster.worker.messages import Invocation
 
 # These describe a machine or a login. Any other variable may decide what a test does.
 _OF_A_MACHINE = re.compile(

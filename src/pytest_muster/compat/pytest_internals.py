@@ -7,11 +7,12 @@ import copy
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from xml.etree.ElementTree import Element
 
 import pytest
 from _pytest import skipping, threadexception, unraisableexception
@@ -220,3 +221,25 @@ def replace_junit_writer(config: pytest.Config, stand_in: Any) -> None:
         config.pluginmanager.unregister(writer)
     config.pluginmanager.register(stand_in)
     config.stash[xml_key] = stand_in
+
+
+def add_to_case(
+    config: pytest.Config,
+    report: pytest.TestReport,
+    elements: Iterable[Element] = (),
+    attributes: Iterable[tuple[str, str]] = (),
+) -> None:
+    """Call this before the test's teardown report, which closes its case."""
+    if writer := junit_writer(config):
+        case = writer.node_reporter(report)
+        for element in elements:
+            case.append(element)
+        for name, value in attributes:
+            case.add_attribute(name, value)
+
+
+def add_case(config: pytest.Config, teardown: pytest.TestReport, result: Element) -> None:
+    """Write a case that no other plugin hears of."""
+    if writer := junit_writer(config):
+        add_to_case(config, teardown, [result])
+        writer.pytest_runtest_logreport(teardown)

@@ -46,3 +46,14 @@ def before_tear_down(item: Any, meet: Callable[[BaseException | None], None]) ->
         tear_down()
 
     case.tearDown = meet_and_tear_down
+
+
+def uses_ours(node: pytest.Item, name: str) -> bool:
+    """Whether a test gets muster's fixture, and not one of the same name from the suite."""
+    info = getattr(node, "_fixtureinfo", None)
+    for definition in reversed(info.name2fixturedefs.get(name, ()) if info else ()):
+        if getattr(definition.func, "__module__", None) == "pytest_muster.fixtures":
+            return True
+        if name not in definition.argnames:
+            break
+    return False

@@ -6,20 +6,19 @@ import itertools
 from pathlib import Path
 
 from pytest_muster.compat import xdist
+from pytest_muster.config.settings import LEASED_GPUS, LEASED_MEMORY, Settings
 from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
+from pytest_muster.controller.start_policy import Launcher
 from pytest_muster.frameworks.backends.base import Site
 from pytest_muster.frameworks.threads import LEASED_CPUS
+from pytest_muster.node.host import Host
+from pytest_muster.protocol.spec import Assignment, Source
 from pytest_muster.scheduling.ledger import slots_for
 from pytest_muster.scheduling.model import Demand, Shape, StartGang
 from pytest_muster.scheduling.nodes import portion
-from pytest_muster.settings import LEASED_GPUS, LEASED_MEMORY, Settings
 from pytest_muster.startup.inert_files import InertFiles
 from pytest_muster.startup.last_start import EarlyWorker
-from pytest_muster.startup.launcher import Launcher
-from pytest_muster.startup.templates import Source
-from pytest_muster.station.host import Host
-from pytest_muster.worker.messages import Assignment
 
 
 def early_assignment(worker: EarlyWorker, identities: Identities, slots: int) -> Assignment:

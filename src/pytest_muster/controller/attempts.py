@@ -7,13 +7,13 @@ import time
 import pytest
 
 from pytest_muster.compat.pytest_internals import first_line_of_failure
+from pytest_muster.config.ids import bare_id
 from pytest_muster.controller.evidence import Explained
 from pytest_muster.controller.execution import Execution
 from pytest_muster.controller.reports import Reports, make_report, outcome_of
 from pytest_muster.controller.verdicts import Verdict
 from pytest_muster.history import sections
 from pytest_muster.history.records import Attempt
-from pytest_muster.selection.prefix import bare_id
 
 
 def attempt_of(item: pytest.Item, verdict: Verdict, execution: Execution | None) -> Attempt:

@@ -8,8 +8,8 @@ from pytest_muster.compat import xdist
 from pytest_muster.controller.execution import Execution
 from pytest_muster.controller.reports import Sections
 from pytest_muster.history.records import Reading
+from pytest_muster.protocol.spec import Source
 from pytest_muster.scheduling.model import Task
-from pytest_muster.startup.templates import Source
 
 
 class Audience(Protocol):

@@ -13,12 +13,12 @@ from pytest_muster.compat.timeouts import Limit
 from pytest_muster.controller.execution import Alarm, Execution, RankRun, worker_title
 from pytest_muster.controller.reins import Reins
 from pytest_muster.frameworks.backends.base import in_step
-from pytest_muster.processes.clock import monotonic
-from pytest_muster.processes.keeper import Exited
-from pytest_muster.station import orders
-from pytest_muster.worker import messages
+from pytest_muster.node import orders
+from pytest_muster.processes.reaper import Exited
+from pytest_muster.protocol import messages
+from pytest_muster.protocol.messages import FINISH, Course, Interrupt, Reply
+from pytest_muster.util.clock import monotonic
 from pytest_muster.worker.link import SIGNAL
-from pytest_muster.worker.messages import FINISH, Course, Interrupt, Reply
 
 # Seconds allowed for each step that has no limit of the user's.
 _TO_ANSWER_AN_ALARM = 2.0

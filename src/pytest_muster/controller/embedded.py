@@ -14,6 +14,7 @@ import pytest
 from pytest_muster import keys
 from pytest_muster.compat import pytest_internals, xdist
 from pytest_muster.compat.plugin_objects import PluginObjects
+from pytest_muster.config.settings import Settings
 from pytest_muster.controller import invocation
 from pytest_muster.controller.assignments import Assigner
 from pytest_muster.controller.crew import Patience
@@ -24,16 +25,15 @@ from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.reports import Sections, without_running
 from pytest_muster.controller.results import Results
+from pytest_muster.controller.start_policy import Launcher
 from pytest_muster.controller.verdicts import Verdict
 from pytest_muster.frameworks import threads
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import Reading
+from pytest_muster.protocol import messages
+from pytest_muster.protocol.spec import Source
 from pytest_muster.scheduling.model import Task
-from pytest_muster.settings import Settings
-from pytest_muster.startup.launcher import Launcher
-from pytest_muster.startup.lessons import Lessons
-from pytest_muster.startup.templates import Source
-from pytest_muster.worker import messages
+from pytest_muster.startup.learned import Lessons
 
 _GANGS_KEPT = 2  # so that two sizes can alternate without a restart
 _PATIENCE = Patience(600.0, 600.0)

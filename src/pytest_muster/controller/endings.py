@@ -10,10 +10,10 @@ import pytest
 from pytest_muster.controller.crew import Crew
 from pytest_muster.controller.evidence import last_lines, tidy_stacks
 from pytest_muster.controller.posts import Post
-from pytest_muster.machine.sizes import format_size
 from pytest_muster.processes.tree import describe_exit
-from pytest_muster.startup.templates import Fault
-from pytest_muster.worker.messages import OtherTests
+from pytest_muster.protocol.messages import OtherTests
+from pytest_muster.protocol.spec import Fault
+from pytest_muster.util.sizes import format_size
 
 _TESTS_SHOWN = 10
 

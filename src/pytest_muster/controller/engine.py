@@ -22,13 +22,13 @@ from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.posts import Post, Posts
 from pytest_muster.controller.reins import Reins
 from pytest_muster.controller.roster import Roster
-from pytest_muster.processes.clock import monotonic
+from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.node import orders
+from pytest_muster.node.host import describe
+from pytest_muster.protocol import messages
 from pytest_muster.scheduling import model
 from pytest_muster.scheduling.scheduler import Scheduler
-from pytest_muster.startup.launcher import Launcher
-from pytest_muster.station import orders
-from pytest_muster.station.host import describe
-from pytest_muster.worker import messages
+from pytest_muster.util.clock import monotonic
 
 _TICK = 0.1
 _NAP = 0.01

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from pytest_muster.compat.pytest_internals import TerminalRepr
-from pytest_muster.wording import name_ranks
+from pytest_muster.util.text import name_ranks
 
 _LAST_LINES = 100
 _OUR_FRAME = re.compile(

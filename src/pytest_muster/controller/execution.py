@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from pytest_muster.station.orders import Sampled
-from pytest_muster.worker.messages import Blocked, Done, Raised
+from pytest_muster.node.orders import Sampled
+from pytest_muster.protocol.messages import Blocked, Done, Raised
 
 _TO_BE_SURE_OF_A_STALL = 1.5
 

@@ -9,13 +9,13 @@ from typing import NamedTuple, Protocol
 import pytest
 
 from pytest_muster.compat import coverage
+from pytest_muster.config.settings import Settings
+from pytest_muster.controller.start_policy import Launcher
 from pytest_muster.machine.gpus import GpuError, open_driver
-from pytest_muster.settings import Settings
-from pytest_muster.startup.launcher import Launcher
-from pytest_muster.station.host import Host, survey
-from pytest_muster.station.orders import Order
-from pytest_muster.station.station import Station
-from pytest_muster.worker.messages import Invocation
+from pytest_muster.node.agent import Station
+from pytest_muster.node.host import Host, survey
+from pytest_muster.node.orders import Order
+from pytest_muster.protocol.spec import Invocation
 
 _LEVEL_EVERY = 0.25
 

@@ -13,12 +13,12 @@ from typing import Any
 import pytest
 
 from pytest_muster.compat import pytest_internals, xdist
+from pytest_muster.config.ids import bare_id
 from pytest_muster.controller.embedded import Embedded
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.reports import Reports
 from pytest_muster.controller.results import Results
 from pytest_muster.history.recorder import History
-from pytest_muster.selection.prefix import bare_id
 
 
 class InProcess:

@@ -9,9 +9,9 @@ import pytest
 
 from pytest_muster.compat import coverage, cpython
 from pytest_muster.compat.plugin_objects import PluginObjects
-from pytest_muster.selection.prefix import bare_id
+from pytest_muster.config.ids import bare_id
+from pytest_muster.protocol.spec import Invocation
 from pytest_muster.worker import parameters
-from pytest_muster.worker.messages import Invocation
 
 HINT_FOR_OBJECTS = "pass the name of a module to pytest.main, or move the plugin to a conftest file"
 

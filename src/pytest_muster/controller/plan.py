@@ -11,16 +11,16 @@ from typing import NamedTuple
 import pytest
 
 from pytest_muster.compat import ordering, pytest_internals, snapshots, timeouts
+from pytest_muster.config.ids import bare_id, xdist_groups
+from pytest_muster.config.settings import Settings
 from pytest_muster.controller.sizing import Learned, Sizer
 from pytest_muster.history.records import Profile
+from pytest_muster.keys import ORDER_IS_FIXED
+from pytest_muster.markers.requests import NOTHING, Request, Requests
+from pytest_muster.node.host import Host
 from pytest_muster.scheduling.model import StartGang, Task
-from pytest_muster.selection.keys import ORDER_IS_FIXED
-from pytest_muster.selection.prefix import bare_id, xdist_groups
-from pytest_muster.selection.requests import NOTHING, Request, Requests
-from pytest_muster.settings import Settings
 from pytest_muster.startup.inert_files import MANY_FILES
 from pytest_muster.startup.rules import missing_framework
-from pytest_muster.station.host import Host
 
 _NO_PROFILE = Profile(0.0, 0.0, None, None)
 

@@ -10,6 +10,8 @@ import pytest
 from pytest_muster import keys
 from pytest_muster.compat import xdist
 from pytest_muster.compat.plugin_objects import PluginObjects
+from pytest_muster.config.ids import bare_id, prefix
+from pytest_muster.config.settings import Settings
 from pytest_muster.controller import invocation
 from pytest_muster.controller.assignments import Assigner, early_assignment
 from pytest_muster.controller.crew import Patience
@@ -19,24 +21,22 @@ from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.results import Results, Tally
 from pytest_muster.controller.run import Run
+from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.warm_start import WarmStart
 from pytest_muster.frameworks import runtimes
 from pytest_muster.history import records
 from pytest_muster.history.recorder import History
 from pytest_muster.history.resume import NEEDS_HISTORY, why_not_resumable
-from pytest_muster.processes.clock import monotonic
+from pytest_muster.keys import SUITE_PROPERTIES
+from pytest_muster.node.host import Host, describe, gpu_model, gpu_sizes
+from pytest_muster.protocol.spec import Invocation
 from pytest_muster.reports.terminal import Terminal
-from pytest_muster.selection.keys import SUITE_PROPERTIES
-from pytest_muster.selection.prefix import bare_id, prefix
-from pytest_muster.settings import Settings
 from pytest_muster.startup import insulation, program, rules
 from pytest_muster.startup.fork_mode import ForkWatch
 from pytest_muster.startup.inert_files import InertFiles
-from pytest_muster.startup.launcher import Launcher
-from pytest_muster.startup.lessons import Lessons
-from pytest_muster.startup.warm_start import WarmStart
-from pytest_muster.station.host import Host, describe, gpu_model, gpu_sizes
-from pytest_muster.wording import counted
-from pytest_muster.worker.messages import Invocation
+from pytest_muster.startup.learned import Lessons
+from pytest_muster.util.clock import monotonic
+from pytest_muster.util.text import counted
 
 _LEAST_TO_START, _LEAST_TO_LOAD = 120.0, 20.0
 

@@ -10,10 +10,10 @@ from typing import Any
 from pytest_muster.compat import xdist
 from pytest_muster.controller.crew import Crew
 from pytest_muster.controller.execution import Execution
-from pytest_muster.processes.clock import monotonic
+from pytest_muster.node.host import Host, gpu_model
+from pytest_muster.protocol.spec import Fault, Source
 from pytest_muster.scheduling.model import Held, StartGang, TaskFinished
-from pytest_muster.startup.templates import Fault, Source
-from pytest_muster.station.host import Host, gpu_model
+from pytest_muster.util.clock import monotonic
 
 
 @dataclass(eq=False)

@@ -11,14 +11,14 @@ from xml.etree.ElementTree import Element
 
 import pytest
 
-from pytest_muster.compat import benchmarks, junit, plugins, pytest_internals
+from pytest_muster.compat import benchmarks, plugins, pytest_internals
 from pytest_muster.compat.node_ids import add_suite_properties
 from pytest_muster.controller.evidence import Explained
 from pytest_muster.controller.reports import Reports, Sections, make_report
 from pytest_muster.history.records import ERRORS, Finding
-from pytest_muster.selection.keys import UNSTABLE
+from pytest_muster.keys import UNSTABLE
+from pytest_muster.protocol.messages import Recorded, Warned
 from pytest_muster.selection.unstable import excuse
-from pytest_muster.worker.messages import Recorded, Warned
 
 
 @functools.cache
@@ -57,7 +57,7 @@ class Publisher:
         hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         for report in reports:
             if report is reports[-1] and (extra or item.nodeid in self._attributes):
-                junit.add_to_case(
+                pytest_internals.add_to_case(
                     self._config, report, extra, self._attributes.pop(item.nodeid, ())
                 )
             hook.pytest_runtest_logreport(report=report)
@@ -67,7 +67,7 @@ class Publisher:
 
     def not_run(self, item: pytest.Item, result: Element) -> None:
         # Not as a skip, which would make --last-failed forget that the test had failed.
-        junit.add_case(self._config, make_report(item, "teardown", "passed"), result)
+        pytest_internals.add_case(self._config, make_report(item, "teardown", "passed"), result)
 
     def warnings(self, found: Iterable[Warned]) -> None:
         for each in found:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pytest_muster.controller.fleet import Fleet
-from pytest_muster.station import orders
+from pytest_muster.node import orders
 
 
 class Reins:

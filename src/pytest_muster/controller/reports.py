@@ -11,8 +11,8 @@ import pytest
 from pytest_muster.controller.evidence import Explained, by_text, last_lines, tidy_stacks
 from pytest_muster.controller.execution import Execution, RankRun
 from pytest_muster.history.records import Outcome
-from pytest_muster.processes.clock import monotonic
 from pytest_muster.processes.tree import describe_exit
+from pytest_muster.util.clock import monotonic
 
 Reports = list[pytest.TestReport]
 Sections = list[tuple[str, str]]

@@ -10,20 +10,20 @@ from typing import NamedTuple
 import pytest
 
 from pytest_muster.compat import ordering, reruns, xdist
+from pytest_muster.config.settings import Settings
 from pytest_muster.controller.attempts import attempt_of, reports_of
 from pytest_muster.controller.execution import Execution
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.publisher import Publisher, excuse_if_unstable
 from pytest_muster.controller.reports import Reports, complete, without_running
+from pytest_muster.controller.start_policy import Launcher
 from pytest_muster.controller.verdicts import Verdict, judge
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import NODE, Attempt
 from pytest_muster.metrics.plugin import gather_metrics
+from pytest_muster.protocol.spec import Source
 from pytest_muster.reports.junit import cases
 from pytest_muster.scheduling.model import Task
-from pytest_muster.settings import Settings
-from pytest_muster.startup.launcher import Launcher
-from pytest_muster.startup.templates import Source
 
 # A learned module appears together with those that were learned before it, which a test may notice.
 _FIRST_IMPORT = re.compile(r"sys\.modules|DID NOT WARN")

@@ -8,11 +8,11 @@ import time
 from pytest_muster.controller.fleet import Fleet
 from pytest_muster.controller.plan import Plan
 from pytest_muster.history.records import Reading
-from pytest_muster.processes.clock import monotonic
+from pytest_muster.node.host import Host
+from pytest_muster.node.orders import Level
 from pytest_muster.scheduling.model import Task
 from pytest_muster.scheduling.pool import Pool
-from pytest_muster.station.host import Host
-from pytest_muster.station.orders import Level
+from pytest_muster.util.clock import monotonic
 
 # Nodes often die together, and are missed one by one. A suspect that was sent to the next of them
 # would be blamed for it. So suspects wait until each node has outlived the last loss by this long.

@@ -13,6 +13,7 @@ from types import FrameType
 import pytest
 
 from pytest_muster.compat import xdist
+from pytest_muster.config.ids import bare_id
 from pytest_muster.controller.engine import Engine
 from pytest_muster.controller.execution import Alarm, Execution
 from pytest_muster.controller.in_process import InProcess
@@ -23,11 +24,10 @@ from pytest_muster.controller.verdicts import Verdict
 from pytest_muster.history import records
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import NODE, Attempt, Reading
+from pytest_muster.protocol import messages
+from pytest_muster.protocol.spec import Source
 from pytest_muster.reports.terminal import Running, Terminal
 from pytest_muster.scheduling.model import Task
-from pytest_muster.selection.prefix import bare_id
-from pytest_muster.startup.templates import Source
-from pytest_muster.worker import messages
 
 _SLOW = 30.0
 _FLUSH_EVERY = 0.25

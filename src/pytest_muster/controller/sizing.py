@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_muster.machine.sizes import format_size
+from pytest_muster.config.settings import Settings
+from pytest_muster.markers.requests import Request
+from pytest_muster.node.host import Host
 from pytest_muster.scheduling.model import Capacity, Demand, Shape
 from pytest_muster.scheduling.nodes import Nodes
-from pytest_muster.selection.requests import Request
-from pytest_muster.settings import Settings
-from pytest_muster.station.host import Host
-from pytest_muster.wording import counted
+from pytest_muster.util.sizes import format_size
+from pytest_muster.util.text import counted
 
 _MARGIN = 1.03  # on a learned size, which varies a little from run to run
 _GPU_SIZE_STEPS = 128

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_muster.history.origin import git_commit, state_of
 from pytest_muster.history.records import CASE, EXCUSED, JOB, Run
-from pytest_muster.wording import first_few
+from pytest_muster.util.text import first_few
 
 NEEDS_HISTORY = "--muster-resume needs the history, which is off"
 

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_muster.compat.pytest_internals import collect_garbage
 from pytest_muster.frameworks import torch_cuda
-from pytest_muster.selection.requests import Requests
+from pytest_muster.markers.requests import Requests
 
 
 def _holdings() -> tuple[int, int]:

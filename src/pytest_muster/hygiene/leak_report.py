@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from pytest_muster import keys
-from pytest_muster.history.plugin import record_findings
+from pytest_muster.config.run_notes import record_findings
 from pytest_muster.history.records import LEAK, Finding
 from pytest_muster.hygiene.leaks import LeakWatch
 

@@ -15,12 +15,12 @@ import pytest
 from pytest_muster import keys, options
 from pytest_muster.compat.configuration import foreign_ini
 from pytest_muster.compat.pytest_internals import collect_garbage
+from pytest_muster.config.ids import bare_id
 from pytest_muster.frameworks import runtimes, torch_cuda
 from pytest_muster.hygiene import libraries, resources
 from pytest_muster.hygiene.resources import Description, Resource
 from pytest_muster.hygiene.spans import Observer, Span
-from pytest_muster.machine.sizes import format_size
-from pytest_muster.selection.prefix import bare_id
+from pytest_muster.util.sizes import format_size
 
 _GRACE = 0.5
 _FOR_DESCRIPTORS = 0.2  # their share of the grace

@@ -14,9 +14,9 @@ from typing import Any
 import pytest
 
 from pytest_muster import keys, options
+from pytest_muster.config.ids import prefix
 from pytest_muster.hygiene import libraries
 from pytest_muster.hygiene.spans import Observer, Span
-from pytest_muster.selection.prefix import prefix
 
 _SEEDS = 2**32  # as many as NumPy takes
 

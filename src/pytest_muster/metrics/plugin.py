@@ -14,11 +14,11 @@ from typing import Any, SupportsFloat
 import pytest
 
 from pytest_muster import keys
+from pytest_muster.config.ids import bare_id
+from pytest_muster.config.settings import history_location
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import Metric
 from pytest_muster.metrics.figures import make_metric
-from pytest_muster.selection.prefix import bare_id
-from pytest_muster.settings import history_location
 
 _NAME = "muster-metrics"
 _SAVE_EVERY = 1.0

@@ -14,7 +14,7 @@ from typing import Any
 
 from pytest_muster.history.export import as_text
 from pytest_muster.history.records import Metric
-from pytest_muster.machine.sizes import format_size
+from pytest_muster.util.sizes import format_size
 
 TREND_COLUMNS = ("latest", "change", "lowest", "highest", "count", "trend", "metric")
 _CSV_COLUMNS = ("recorded", "name", "value", "unit", "test", "rank", "commit", "host", "ci")

@@ -20,6 +20,7 @@ from typing import Any
 _MOST_DESCRIPTORS = 253  # in one message: the kernel's SCM_MAX_FD
 _LENGTH = struct.Struct("!Q")
 _PLAIN_TYPES: tuple[Any, ...] = (int, float, str, bytes, dict, list, tuple)
+_TICKET = struct.Struct("i")
 
 
 class _Pickler(pickle.Pickler):
@@ -144,3 +145,35 @@ def adopt(descriptor: int) -> Socket:
     connection.setblocking(True)  # whatever a suite has passed to socket.setdefaulttimeout
     os.set_inheritable(descriptor, False)
     return connection
+
+
+class Tickets:
+    def __init__(self) -> None:
+        self._writer, self.reader = socket_pair()
+
+    def give(self, numbers: Sequence[int]) -> None:
+        if self._writer.fileno() >= 0:  # else whoever was to take them is gone
+            self._writer.sendall(b"".join(map(_TICKET.pack, numbers)))
+
+    def take_back(self) -> list[int]:
+        if self.reader.fileno() < 0:
+            return []
+        try:
+            data = self.reader.recv(1 << 16, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        return [number for (number,) in _TICKET.iter_unpack(data)]
+
+    def close(self) -> None:
+        self._writer.close()
+        self.reader.close()
+
+
+def take(reader: Socket, *, wait: bool) -> int | None:
+    try:
+        data = reader.recv(_TICKET.size, 0 if wait else socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return None
+    if not data:
+        raise EOFError
+    return int(_TICKET.unpack(data)[0])

@@ -17,10 +17,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_muster.processes import template, tree
-from pytest_muster.processes.channel import Channel, socket_pair
-from pytest_muster.processes.keeper import Exited, Spawned
+from pytest_muster.processes.channel import Channel, Tickets, socket_pair
 from pytest_muster.processes.output import redirect
-from pytest_muster.processes.tickets import Tickets
+from pytest_muster.processes.reaper import Exited, Spawned
 
 # A supervisor inside a gang keeps its files with that gang's, as it may be killed along with it.
 PARENT_FOLDER = "MUSTER_FOLDER"

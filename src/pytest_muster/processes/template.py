@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pytest_muster.processes import keeper, tree
+from pytest_muster.processes import reaper, tree
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.parenting import Parenting
 
@@ -40,7 +40,7 @@ class Unsafe(NamedTuple):
     reason: str
 
 
-def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -> keeper.Forked:
+def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -> reaper.Forked:
     """Become a template. This returns only in the ranks, so that they have none of its frames.
 
     `folder` is the run's. It is removed here if the controller cannot do it.
@@ -69,7 +69,7 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
                 ours.add(pid)
             case Fork(gang_folder):
                 parenting.leave()
-                return keeper.keep(gang_folder, descriptors)
+                return reaper.keep(gang_folder, descriptors)
             case Branch():
                 parenting.leave()
                 channel, ours = Channel(adopt(descriptors.pop())), set()

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_muster.history.records import Attempt, Run
-from pytest_muster.machine.sizes import format_size
-from pytest_muster.reports.limits import PYTESTS_OWN_TIME, Use, last_to_end, shares_of
+from pytest_muster.reports.breakdown import PYTESTS_OWN_TIME, Use, last_to_end, shares_of
 from pytest_muster.reports.timeline import Timeline
+from pytest_muster.util.sizes import format_size
 
 # Shares of the run. Under the second, it is the tests' own time that sets the run's length.
 _WORTH_ADVICE, _A_LIMIT = 0.05, 0.2

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import pytest
 
 from pytest_muster.compat import pytest_internals
-from pytest_muster.processes.clock import monotonic
-from pytest_muster.reports.text import one_line
+from pytest_muster.util.clock import monotonic
+from pytest_muster.util.text import one_line
 
 _MOST_RUNNING_SHOWN = 8
 _LOG_PROGRESS_EVERY = 30.0

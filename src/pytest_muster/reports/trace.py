@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pytest_muster.history.records import Load, Run
-from pytest_muster.reports.files import atomic_write
 from pytest_muster.reports.standings import standings_of
-from pytest_muster.reports.text import one_line
 from pytest_muster.reports.timeline import Timeline, timeline_of
+from pytest_muster.util.files import atomic_write
+from pytest_muster.util.text import one_line
 
 Event = dict[str, Any]
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import groupby, islice
 
-from pytest_muster.scheduling.ledger import slots_for
-from pytest_muster.scheduling.model import Capacity, Demand, Task
+from pytest_muster.scheduling.ledger import Lease, slots_for
+from pytest_muster.scheduling.model import Berth, Capacity, Demand, Held, Task
 
 _SEARCH_WIDTH = 2048
 
@@ -112,3 +114,143 @@ def _chain(group: list[Task]) -> None:
             group[place].grouped = False
             del group[place:]
             return
+
+
+class Stage(enum.Enum):
+    ADMITTED = enum.auto()  # has its lease, and waits for others' memory or lane
+    WORKING = enum.auto()
+    PARKING = enum.auto()  # tearing down its last test, and will wait
+    PARKED = enum.auto()
+    FINISHING = enum.auto()  # tearing down its last test, and will exit
+    EXITING = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Queue:
+    demand: Demand
+    priority: tuple[float, ...]  # lowest first
+    stretches: deque[Stretch] = field(default_factory=deque)  # that no gang has taken
+    gangs: dict[int, Gang] = field(default_factory=dict)  # that hold a lease for this queue
+    unfinished: int = 0
+    most_files: int | None = None  # that its next gang is to collect
+
+    def has_spare_work(self) -> bool:
+        """Whether one more gang could be of use."""
+        if self.stretches:
+            return True
+        return self.unfinished > len(self.gangs) and any(
+            gang.stretch.seams or gang.can_be_recalled() for gang in self.gangs.values()
+        )
+
+    def source(self, now: float) -> tuple[Stretch, int] | None:
+        """Where its next work would come from: a stretch, and the place to take it from."""
+        if self.stretches:
+            return self.stretches[0], 0
+        busy = [
+            gang.stretch
+            for gang in self.gangs.values()
+            if gang.stretch.seams and gang.is_worth_relieving(now)
+        ]
+        if not busy:
+            return None
+        longest = max(busy, key=lambda stretch: len(stretch.tasks))
+        return longest, longest.best_seam()
+
+    def clear(self) -> list[Task]:
+        """Give up the tasks that no gang has taken, each followed by the rest of its group."""
+        tasks = []
+        while self.stretches:
+            for task in self.stretches.popleft().tasks:
+                self.unfinished -= 1
+                tasks += [task, *(task.then or ())]
+                if task.then:
+                    task.then[0].grouped, task.then = True, None
+        return tasks
+
+    def take(self, stretch: Stretch, place: int) -> Stretch:
+        return self.stretches.popleft() if self.stretches else stretch.split(place)
+
+
+@dataclass(eq=False, slots=True)
+class Gang:
+    number: int
+    queue: Queue  # the one it serves, or served last
+    berths: tuple[Berth, ...]
+    isolation: object
+    stage: Stage = Stage.ADMITTED
+    lane: int | None = None  # None until its processes start
+    files: frozenset[str] | None = None  # if it has collected only some
+    lease: Lease | None = None
+    residue: Lease | None = None  # what it holds while it has no lease
+    is_unmeasured: bool = False  # what it holds on its GPUs is unknown
+    held: Held = field(default_factory=Held)
+    stretch: Stretch = field(default_factory=Stretch)
+    given: deque[Task] = field(default_factory=deque)  # the first is running
+    asked_after: int | None = None  # the last test at whose teardown it had nothing in hand
+    recalling: bool = False
+    taken_up: int = 0  # how many of `given` a recall has shown to be beyond reach
+    pace: float | None = None  # seconds for a test, lately
+    setup_cost: float = 0.0  # of the dearest fixture in its present file
+    neighbourhood: str = ""
+    last_progress: float = 0.0
+
+    @property
+    def devices(self) -> list[int]:
+        return [device for berth in self.berths for device in berth.devices]
+
+    @property
+    def home(self) -> int:
+        """The node whose lane it takes."""
+        return self.berths[0].node
+
+    def is_on(self, nodes: Container[int]) -> bool:
+        return any(berth.node in nodes for berth in self.berths)
+
+    def can_run(self, task: Task) -> bool:
+        has_it = self.files is None or task.neighbourhood in self.files
+        return has_it and task.isolation == self.isolation
+
+    def next_files(self, most: int | None) -> frozenset[str]:
+        """The files of its next tests: about so many, as a group must stay whole."""
+        files: set[str] = set()
+        for task in *self.given, *self.stretch.tasks:
+            if most and len(files) >= most and task.neighbourhood not in files and not task.grouped:
+                break
+            files.add(task.neighbourhood)
+        return frozenset(files)
+
+    def is_waiting(self) -> bool:
+        """Whether it stands before a teardown, for want of a next test."""
+        return (
+            self.stage is Stage.WORKING
+            and len(self.given) == 1
+            and self.given[0].test == self.asked_after
+        )
+
+    def can_be_recalled(self) -> bool:
+        if len(self.given) < 2:
+            return False
+        # A test given in answer to a request is as good as taken up.
+        safe = max(self.taken_up, 2 if self.given[0].test == self.asked_after else 1)
+        return any(not task.grouped for task in islice(self.given, safe, None))
+
+    def give_up_suspects(self) -> list[Task]:
+        """Its node has died. Take out the tasks that are to run alone, lest they kill another."""
+        ahead = [*self.given, *islice(self.stretch.tasks, 1)]
+        suspects = []
+        for place, task in enumerate(self.given):
+            # News of the last tests may have died with the node, so any of them could be at fault.
+            task.losses += 1
+            in_group = task.then or any(each.grouped for each in ahead[place : place + 2])
+            if task.losses > 1 or not (place or in_group):
+                suspects.append(task)
+        self.given = deque(task for task in self.given if task not in suspects)
+        return suspects
+
+    def is_worth_relieving(self, now: float) -> bool:
+        """False while it should finish sooner than another gang could build the same fixtures."""
+        tasks = self.stretch.tasks
+        if not tasks or tasks[-1].neighbourhood != self.neighbourhood:
+            return True
+        remaining = max(len(tasks) * (self.pace or 0.0), now - self.last_progress)
+        return remaining >= self.setup_cost

@@ -38,8 +38,7 @@ from pytest_muster.scheduling.model import (
     TimePassed,
 )
 from pytest_muster.scheduling.pool import Pool
-from pytest_muster.scheduling.queues import Stretch, arrange, share_of_machine
-from pytest_muster.scheduling.state import Gang, Queue, Stage
+from pytest_muster.scheduling.queues import Gang, Queue, Stage, Stretch, arrange, share_of_machine
 
 # Quick tests are given ahead of time, so that a gang never waits for the controller.
 _SECONDS_AHEAD = 0.1

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_muster.compat.node_ids import expression_filter
 from pytest_muster.selection.entries import Entry, outline
-from pytest_muster.selection.files import FileError
+from pytest_muster.util.files import FileError
 
 _FLAGS = ("-k", "-m", "--ignore", "--ignore-glob", "--deselect")
 _OPTION = re.compile(r"(--[\w-]+|-[A-Za-z])=?(.+)?")

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import pytest
 
+from pytest_muster.config.ids import bare_id, prefix
 from pytest_muster.selection.arguments import Arguments
 from pytest_muster.selection.entries import Entry
 from pytest_muster.selection.nearest import Names
-from pytest_muster.selection.prefix import bare_id, prefix
 from pytest_muster.selection.unmatched import Unmatched
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from pytest_muster.selection.collected import Collected, Match
 from pytest_muster.selection.entries import Entry
 from pytest_muster.selection.facts import Facts
-from pytest_muster.selection.files import FileError, key_lines, parse_json_object
 from pytest_muster.selection.nearest import Names
+from pytest_muster.util.files import FileError, key_lines, parse_json_object
 
 _SYSTEMS = {"linux": "linux", "mac": "darwin", "macos": "darwin", "win": "win", "windows": "win"}
 _MODES = ("rocm", "xpu", "asan", "dynamo", "dynamo_wrapped", "inductor", "slow")

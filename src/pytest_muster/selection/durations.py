@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pytest_muster.selection.files import MIB, FileError, key_lines, parse_json_object, read_text
+from pytest_muster.util.files import MIB, FileError, key_lines, parse_json_object, read_text
 
 VERSION = 1
 MAX_BYTES = 128 * MIB

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_muster.selection.files import FileError, read_text
+from pytest_muster.util.files import FileError, read_text
 
 MAX_LINE_LENGTH = 10_000
 MAX_ENTRIES = 200_000

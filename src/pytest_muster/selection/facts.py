@@ -12,7 +12,7 @@ from functools import cached_property
 import pytest
 
 from pytest_muster import options
-from pytest_muster.selection.prefix import prefix
+from pytest_muster.config.ids import prefix
 
 # Workers that collect for themselves may see fewer GPUs, yet must select the same tests.
 _INHERITED_GPUS = "MUSTER_SELECTION_GPUS"

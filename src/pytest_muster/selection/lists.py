@@ -13,9 +13,9 @@ from pytest_muster.selection.arguments import parse_arguments
 from pytest_muster.selection.collected import Collected, Match
 from pytest_muster.selection.entries import Entry, read_entries
 from pytest_muster.selection.facts import Facts
-from pytest_muster.selection.files import FileError
 from pytest_muster.selection.scope import Scope
 from pytest_muster.selection.unmatched import Unmatched, lay_out
+from pytest_muster.util.files import FileError
 
 if TYPE_CHECKING:
     from pytest_muster.selection.yaml_lists import Block

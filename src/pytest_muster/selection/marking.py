@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 
 import pytest
 
+from pytest_muster.config.ids import bare_id
 from pytest_muster.history.records import EXCUSED
+from pytest_muster.keys import SUITE_PROPERTIES, UNSTABLE, is_unstable
 from pytest_muster.selection.collected import Match
 from pytest_muster.selection.entries import VERDICTS, Entry
-from pytest_muster.selection.keys import SUITE_PROPERTIES, UNSTABLE, is_unstable
-from pytest_muster.selection.prefix import bare_id
 
 
 def deciding(matches: Iterable[Match]) -> list[Match]:

@@ -12,21 +12,21 @@ import pytest
 
 from pytest_muster import keys, options
 from pytest_muster.compat.node_ids import add_suite_properties
-from pytest_muster.history.plugin import record_findings
+from pytest_muster.config.ids import Prefixer, bare_id, ignore_group_suffixes, prefix
+from pytest_muster.config.run_notes import record_findings
 from pytest_muster.history.records import CASE, Finding
+from pytest_muster.keys import ORDER_IS_FIXED, SUITE_PROPERTIES, is_unstable
 from pytest_muster.selection.collected import Collected
 from pytest_muster.selection.durations import read_durations
 from pytest_muster.selection.facts import Facts
-from pytest_muster.selection.files import FileError
-from pytest_muster.selection.keys import ORDER_IS_FIXED, SUITE_PROPERTIES, is_unstable
 from pytest_muster.selection.lists import Lists, in_list_order
 from pytest_muster.selection.marking import note_excused
 from pytest_muster.selection.opt_in import OptIns
-from pytest_muster.selection.prefix import Prefixer, bare_id, ignore_group_suffixes, prefix
 from pytest_muster.selection.scope import Scope
 from pytest_muster.selection.shards import Shard, parse_shard, take_shard
 from pytest_muster.selection.unstable import UnstableTests
 from pytest_muster.selection.waives import Waives
+from pytest_muster.util.files import FileError
 
 _FINDINGS = "muster_selection"
 

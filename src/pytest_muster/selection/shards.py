@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_muster.selection.prefix import bare_id, xdist_groups
+from pytest_muster.config.ids import bare_id, xdist_groups
 
 MAX_SHARDS = 10_000
 _MAX_EXCHANGES = 200

@@ -7,7 +7,7 @@ from collections.abc import Generator
 import pytest
 
 from pytest_muster.compat.pytest_internals import first_line_of_failure
-from pytest_muster.selection.keys import UNSTABLE, is_unstable
+from pytest_muster.keys import UNSTABLE, is_unstable
 
 # Set on an unstable test's reports, because xdist's controller has no items to ask.
 _WAIVE = "muster_unstable"

@@ -14,9 +14,9 @@ from pytest_muster.selection.collected import Collected
 from pytest_muster.selection.disabled_tests import Methods, parse_disabled
 from pytest_muster.selection.entries import VERDICTS, Entry, parse_entries
 from pytest_muster.selection.facts import Facts
-from pytest_muster.selection.files import FileError, read_text
 from pytest_muster.selection.scope import Scope
 from pytest_muster.selection.unmatched import Unmatched, lay_out
+from pytest_muster.util.files import FileError, read_text
 
 
 class Waives:

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from pytest_muster.selection.entries import MAX_ENTRIES, Entry, parse_entry
-from pytest_muster.selection.files import MIB, FileError, read_text
+from pytest_muster.util.files import MIB, FileError, read_text
 
 MAX_BYTES = 4 * MIB
 MAX_DEPTH = 20

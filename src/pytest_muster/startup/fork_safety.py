@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from pytest_muster.frameworks import runtimes, threads
 from pytest_muster.processes import tree
-from pytest_muster.processes.clock import monotonic
 from pytest_muster.startup import environment
+from pytest_muster.util.clock import monotonic
 
 _HARMLESS_CLASSES = ("TMonitor",)  # tqdm's: nothing waits for it
 _HARMLESS_NAMES = ("jemalloc_bg_thd",)  # restarted in the child

@@ -140,3 +140,20 @@ class ImportLog:
         elif is_library(spec) and not is_within(name, [entry.outermost.module.partition(".")[0]]):
             changes = self._changes(self._set_by_suite | self._set_by_library)
             entry.nested.append(Import(name, changes))
+
+
+class Learner:
+    def __init__(self, excluded: frozenset[str]) -> None:
+        self._log = ImportLog(excluded)
+        self._seen = 0
+
+    def new_imports(self) -> list[tuple[str, bool]] | None:
+        """Each library module, and whether it was imported under an unchanged environment."""
+        if self._log.count == self._seen:
+            return None
+        found = [
+            (module, not environment.material(changes)) for module, changes in self._log.libraries()
+        ]
+        self._seen = self._log.count
+        self._log.clear()
+        return found

@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_muster.compat import cpython
 from pytest_muster.processes import template
 from pytest_muster.processes.channel import Channel
-from pytest_muster.processes.keeper import Forked
+from pytest_muster.processes.reaper import Forked
 from pytest_muster.startup.preloading import Order, Preloader
 
 OUR_HASH_SEED = "MUSTER_HASH_SEED"

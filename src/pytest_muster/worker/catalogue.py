@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import pytest
 
-from pytest_muster.selection.prefix import bare_id
-from pytest_muster.worker.messages import Invocation
-from pytest_muster.worker.parameters import GENERATED, Description, describe
+from pytest_muster.config.ids import bare_id
+from pytest_muster.protocol.spec import Description, Invocation
+from pytest_muster.worker.parameters import GENERATED, describe
 
 
 def _function(test: str) -> str:

@@ -20,10 +20,10 @@ import pytest
 
 from pytest_muster.compat.pytest_internals import inside_phase
 from pytest_muster.frameworks.backends.base import Backend
-from pytest_muster.processes import channel, tickets
+from pytest_muster.processes import channel
 from pytest_muster.processes.channel import Channel, adopt
+from pytest_muster.protocol.messages import Answered, Blocked, Interrupt, Meet, Reply
 from pytest_muster.startup import code
-from pytest_muster.worker.messages import Answered, Blocked, Interrupt, Meet, Reply
 
 # One that suites do not use for their own ends. It writes every thread's stack, and then
 # interrupts the test if a message says so.
@@ -68,7 +68,7 @@ class Link:
     def ticket(self, *, wait: bool) -> int | None:
         self._listening = True
         try:
-            return tickets.take(self._tickets, wait=wait)
+            return channel.take(self._tickets, wait=wait)
         finally:
             self._listening = False
 

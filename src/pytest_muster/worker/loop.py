@@ -14,12 +14,7 @@ import pytest
 from pytest_muster.compat import coverage, pytest_internals, snapshots, test_cases
 from pytest_muster.frameworks import failures
 from pytest_muster.frameworks.backends.base import Backend
-from pytest_muster.processes.clock import monotonic
-from pytest_muster.startup.hidden import Stale
-from pytest_muster.worker.health import Health
-from pytest_muster.worker.learner import Learner
-from pytest_muster.worker.link import Link
-from pytest_muster.worker.messages import (
+from pytest_muster.protocol.messages import (
     FINISH,
     PARK,
     Arrived,
@@ -30,6 +25,11 @@ from pytest_muster.worker.messages import (
     StopRun,
     pack,
 )
+from pytest_muster.startup.hidden import Stale
+from pytest_muster.startup.imports import Learner
+from pytest_muster.util.clock import monotonic
+from pytest_muster.worker.health import Health
+from pytest_muster.worker.link import Link
 from pytest_muster.worker.meter import Meter
 from pytest_muster.worker.relay import Relay
 

@@ -13,9 +13,9 @@ import pytest
 from pytest_muster.compat.pytest_internals import collect_garbage
 from pytest_muster.frameworks import torch_cuda
 from pytest_muster.machine import usage
+from pytest_muster.protocol.messages import Usage
 from pytest_muster.scheduling.model import Held
 from pytest_muster.worker.gpu_gauge import GpuGauge
-from pytest_muster.worker.messages import Usage
 
 _NOTABLE = 8 << 20  # a change in what is held that the controller should hear of
 _CONTEXT_ALLOWANCE = 1 << 30  # on a GPU: any process needs it, so it is part of each test's size

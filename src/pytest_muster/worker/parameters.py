@@ -19,9 +19,7 @@ from typing import Any
 import pytest
 
 from pytest_muster.compat.cpython import namespace
-
-Features = tuple[tuple[str, object], ...]  # Each is a path into the value, and what lies there.
-Description = tuple[tuple[str, Features], ...]  # for each argument
+from pytest_muster.protocol.spec import Description, Features
 
 GENERATED = "<function>"  # This stands where the name of an argument would.
 _MOST_PARTS = 96

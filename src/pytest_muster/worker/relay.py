@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from pytest_muster.compat import serialization
+from pytest_muster.protocol.messages import Phase, Recorded, Warned
 from pytest_muster.worker.link import Link
-from pytest_muster.worker.messages import Phase, Recorded, Warned
 
 
 class Relay:

@@ -15,9 +15,11 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat import coverage, plugins, pytest_internals, reruns, xdist
+from pytest_muster.protocol.messages import Loading, OtherTests, StaleModules
+from pytest_muster.protocol.spec import Invocation
+from pytest_muster.startup import lifecycle
 from pytest_muster.startup.imports import ImportLog
-from pytest_muster.worker import catalogue, inheritance
-from pytest_muster.worker.messages import Invocation, Loading, OtherTests, StaleModules
+from pytest_muster.worker import catalogue
 from pytest_muster.worker.worker import Worker
 
 
@@ -47,8 +49,8 @@ def continue_inherited(worker: Worker, session: pytest.Session) -> NoReturn:
     coverage.save(config)
     worker.finish(config)
     if worker.has_lost_its_peers:
-        inheritance.end_at_once(worker.preloader, 0)
-    inheritance.end_inherited_session(worker.preloader, 0)
+        lifecycle.end_at_once(worker.preloader, 0)
+    lifecycle.end_inherited_session(worker.preloader, 0)
 
 
 class NewSession:
@@ -110,10 +112,10 @@ class NewSession:
             worker.link.send(StaleModules(worker.stale, self._log.libraries()))
         status = 0 if self._config else status or 1
         if worker.has_lost_its_peers:
-            inheritance.end_at_once(worker.preloader, status)
+            lifecycle.end_at_once(worker.preloader, status)
         if worker.assignment.backend:
-            inheritance.end_rank(worker.preloader, status)
-        inheritance.end_interpreter(worker.preloader, status)
+            lifecycle.end_rank(worker.preloader, status)
+        lifecycle.end_interpreter(worker.preloader, status)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:

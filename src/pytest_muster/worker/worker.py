@@ -18,26 +18,17 @@ from pytest_muster import keys
 from pytest_muster.compat import benchmarks, coverage, ordering, plugins, pytest_internals, reruns
 from pytest_muster.frameworks import backends
 from pytest_muster.frameworks.backends.base import Backend, Place
-from pytest_muster.processes.clock import monotonic
+from pytest_muster.protocol.messages import CannotJoin, Course, Finished, Loaded, Ready, StopRun
+from pytest_muster.protocol.spec import Assignment, Files, Invocation
 from pytest_muster.startup import insulation
 from pytest_muster.startup.hidden import HiddenModules, Stale
+from pytest_muster.startup.imports import Learner
 from pytest_muster.startup.preloading import Preloader
+from pytest_muster.util.clock import monotonic
 from pytest_muster.worker.gpu_gauge import GpuGauge
 from pytest_muster.worker.health import Health
-from pytest_muster.worker.learner import Learner
 from pytest_muster.worker.link import Link
 from pytest_muster.worker.loop import Loop
-from pytest_muster.worker.messages import (
-    Assignment,
-    CannotJoin,
-    Course,
-    Files,
-    Finished,
-    Invocation,
-    Loaded,
-    Ready,
-    StopRun,
-)
 from pytest_muster.worker.meter import Meter
 from pytest_muster.worker.muting import mute_reporting_hooks
 from pytest_muster.worker.relay import JunitStandIn, Relay

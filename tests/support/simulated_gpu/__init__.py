@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_muster.machine.sizes import parse_size
+from pytest_muster.util.sizes import parse_size
 
 from .ledger import HERE, MAX_DEVICES, Ledger, library_folder, locked
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pytest_muster.reports.junit.cases import OWN_CLASS, is_of_module, verdict
 from pytest_muster.reports.junit.suites import Key, Suite, name_of
-from pytest_muster.wording import first_few
+from pytest_muster.util.text import first_few
 
 # How many of a shard's tests a merge has filed with their earlier attempts, in other suites.
 MOVED = "muster.shard.moved"

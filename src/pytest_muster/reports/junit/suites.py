@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
-from pytest_muster.reports.files import atomic_write
 from pytest_muster.reports.junit.cases import VERDICTS, own_case, result, verdict, xml_text
+from pytest_muster.util.files import atomic_write
 
 Key = tuple[str, str]
 

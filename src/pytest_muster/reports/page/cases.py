@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from pytest_muster.reports.page.document import write_document
-from pytest_muster.reports.text import one_line
+from pytest_muster.util.text import one_line
 
 
 class CaseList:

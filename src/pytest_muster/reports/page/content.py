@@ -24,8 +24,8 @@ from pytest_muster.history.resume import tells_whole_story
 from pytest_muster.metrics.trends import recent_trends
 from pytest_muster.reports.advice import account_of
 from pytest_muster.reports.standings import Standing, ending_of, standings_of
-from pytest_muster.reports.text import lines, one_line
 from pytest_muster.reports.timeline import Timeline, natural, timeline_of
+from pytest_muster.util.text import lines, one_line
 
 Json = dict[str, Any]
 

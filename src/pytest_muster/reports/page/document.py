@@ -11,8 +11,8 @@ from pathlib import Path
 from string import Template
 
 from pytest_muster.history.records import Metric, Run
-from pytest_muster.reports.files import atomic_write
 from pytest_muster.reports.page.content import content_of
+from pytest_muster.util.files import atomic_write
 
 _SCRIPTS = ("format", "model", "attempts", "summary", "timeline", "lists", "trends", "main")
 

@@ -11,15 +11,15 @@ from pathlib import Path
 import pytest
 
 from pytest_muster import keys, options
+from pytest_muster.config.run_notes import at_exit
+from pytest_muster.config.settings import history_location
 from pytest_muster.history.location import arguments_to_show
-from pytest_muster.history.plugin import at_exit
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import CASE, JOB, Metric, Run
+from pytest_muster.keys import SUITE_PROPERTIES
 from pytest_muster.reports.page.cases import CaseList
 from pytest_muster.reports.page.content import tally_of
 from pytest_muster.reports.page.document import write_document, write_page
-from pytest_muster.selection.keys import SUITE_PROPERTIES
-from pytest_muster.settings import history_location
 
 _UNFINISHED = """<main><h1>This run is still going, or was killed</h1>
 <p><code>muster report --html FILE</code> shows what its history holds so far.</p></main>"""

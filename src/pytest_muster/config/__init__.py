@@ -1,0 +1,1 @@
+"""Reads a run's settings, ids and history from pytest's config."""

@@ -1,0 +1,1 @@
+"""Reads what each test asks for: ranks, GPUs, memory and cores."""

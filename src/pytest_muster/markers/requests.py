@@ -1,0 +1,96 @@
+"""What one test asks for, from its markers, mapped markers and the `pytest_muster_needs` hook."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_muster.compat import benchmarks
+from pytest_muster.frameworks.backends import BUILT_IN
+from pytest_muster.markers import ranks
+from pytest_muster.markers.aliases import Mapping, Meaning
+from pytest_muster.markers.needs import Needs
+from pytest_muster.markers.pools import leased_cpus
+
+
+class Request(NamedTuple):
+    needs: Needs = Needs()
+    ranks: int = 1
+    backend: str = ""  # empty for an ordinary test
+    shares_files: bool = False  # its ranks need a folder that all of them see
+
+
+NOTHING = Request()
+
+
+class Requests:
+    def __init__(self, config: pytest.Config) -> None:
+        self._mapping = Mapping(config)
+        self._times_benchmarks = benchmarks.is_timing(config)
+        self._hook_is_used = bool(config.hook.pytest_muster_needs.get_hookimpls())
+        added = [name for backends in config.hook.pytest_muster_backends() for name in backends]
+        self._backends = [*BUILT_IN, *added]
+
+    def of(self, item: pytest.Item, marks: Sequence[pytest.Mark]) -> Request:
+        """`marks` are the item's, closest first. Raises a ValueError that names the fix."""
+        meanings = list(self._mapping.translate(marks)) if marks else []
+        if self._hook_is_used and (answer := item.ihook.pytest_muster_needs(item=item)):
+            meanings.append(_from_hook(answer))
+        cpus = leased_cpus(item)
+        is_timed = self._times_benchmarks and "benchmark" in getattr(item, "fixturenames", ())
+        if not (meanings or cpus or is_timed):
+            return NOTHING
+        needs = Needs(cpus=cpus, exclusive=is_timed)
+        for meaning in reversed(meanings):
+            if meaning.name == "needs":
+                if meaning.args:
+                    raise ValueError("needs() takes only keywords, as in needs(gpus=1)")
+                needs = needs.updated(meaning.kwargs)
+        if needs.gpu_memory and needs.gpus == 0:
+            raise ValueError("needs() has gpu_memory but gpus=0; drop one of them")
+        marker = next((meaning for meaning in meanings if meaning.name == "ranks"), None)
+        if marker is None:
+            return Request(needs)
+        backend = self._backend(marker, needs)
+        if backend == "nccl" or needs.gpu_memory:
+            needs = dataclasses.replace(needs, gpus=needs.gpus or 1)
+        shares_files = "gang_tmp_path" in getattr(item, "fixturenames", ())
+        return Request(needs, _size(item, marker), backend, shares_files)
+
+    def _backend(self, marker: Meaning, needs: Needs) -> str:
+        if unknown := sorted(set(marker.kwargs) - {"backend"}):
+            raise ValueError(f"ranks() has no argument {unknown[0]!r}; write ranks(2, backend=...)")
+        backend = marker.kwargs.get("backend")
+        if backend is None:
+            return "nccl" if needs.gpus or needs.gpu_memory else "gloo"
+        if backend not in self._backends:
+            raise ValueError(
+                f"unknown back end {backend!r}; use one of {', '.join(self._backends)}"
+            )
+        if backend == "nccl" and needs.gpus == 0:
+            raise ValueError("nccl needs a GPU for each rank; drop gpus=0, or use backend='gloo'")
+        return str(backend)
+
+
+def _from_hook(answer: Any) -> Meaning:
+    arguments = getattr(answer, "kwargs", answer)
+    if not hasattr(arguments, "items"):
+        raise ValueError(f"pytest_muster_needs returned {answer!r}; return a dict, or None")
+    return Meaning("needs", getattr(answer, "args", ()), dict(arguments))
+
+
+def _size(item: pytest.Item, marker: Meaning) -> int:
+    sizes = ranks.sizes(marker)
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    if "world_size" in parameters:
+        return ranks.check_size(parameters["world_size"])
+    if len(sizes) == 1:
+        return sizes[0]
+    if size := getattr(item, "world_size", None):
+        return int(size)
+    if not sizes:
+        raise ValueError("ranks() has no size; write ranks(2), or parametrize world_size")
+    raise ValueError("ranks() can take only one size here; put it on the function to give several")

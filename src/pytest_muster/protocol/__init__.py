@@ -1,0 +1,1 @@
+"""What the controller, the nodes and the workers send each other."""

@@ -1,0 +1,106 @@
+"""What a worker is started from and with, and where its output goes."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_muster.frameworks.backends.base import Site
+from pytest_muster.processes.template import Unsafe
+from pytest_muster.startup.preloading import Order
+
+Features = tuple[tuple[str, object], ...]  # Each is a path into a value, and what lies there.
+Description = tuple[tuple[str, Features], ...]  # A test has features for each of its arguments.
+
+NOTHING = Order([])
+
+
+class Source(NamedTuple):
+    """Where one gang comes from."""
+
+    mode: str
+    libraries: Order = NOTHING  # those that loading the suite imports
+    learned: Order | None = None  # those that tests import
+
+
+class Fault(NamedTuple):
+    """Why a gang was never forked."""
+
+    unsafe: Unsafe | None  # None if its template still serves
+    log: str
+
+
+@dataclass
+class Assignment:
+    """Everything that a gang needs in order to start. It lies in the gang's folder."""
+
+    mode: str
+    lane: int
+    ranks: int
+    site: Site
+    backend: str
+    run_id: str
+    environment: dict[str, str]
+    resized_threads: list[str]  # the variables of it that loaded libraries have read otherwise
+    workerinputs: list[dict[str, Any]]
+    base_temp: Path | None
+    shared_temp: Path | None  # for ranks on several nodes
+    gpus_per_rank: int
+    visible_gpus: tuple[str, ...]
+    learns: bool  # whether to report the modules that tests import
+    excluded_modules: frozenset[str] = frozenset()  # These are never imported ahead.
+    files: list[str] | None = None  # where it is enough to collect these
+    inert_files: Sequence[str] = ()  # These need not even be imported, unless they are collected.
+    earlier_results: dict[int, bool] = field(default_factory=dict)  # that later tests depend on
+    is_early: bool = False  # It waits for its final assignment once it has loaded the suite.
+    random_state: object = None
+
+    def save(self, folder: Path) -> None:
+        (folder / "assignment").write_bytes(pickle.dumps(self))
+
+    @staticmethod
+    def read(folder: Path) -> Assignment:
+        assignment: Assignment = pickle.loads((folder / "assignment").read_bytes())
+        return assignment
+
+
+class Invocation(NamedTuple):
+    """How the controller was started, and what it found: for workers that collect."""
+
+    arguments: list[str]
+    argv: list[str]
+    main: tuple[str | None, str | None]  # the file and the name of the module `__main__`
+    coverage: bytes | None  # the settings of `coverage run`
+    tests: list[str]
+    deselected: list[str]
+    parameters: list[Description]  # of the tests, and then of those that are deselected
+    environment: dict[str, str]  # after collection
+    must_match: bool = False  # a worker that collects other tests is to run none
+    is_partial: bool = False  # the controller has left out tests that `deselected` does not name
+    options: tuple[tuple[str, object], ...] = ()  # values that replace those of the arguments
+
+    def save(self, run_folder: Path) -> None:
+        # An early worker may be reading the one from before collection.
+        (run_folder / "next-invocation").write_bytes(pickle.dumps(self))
+        (run_folder / "next-invocation").replace(run_folder / "invocation")
+
+    @staticmethod
+    def read(run_folder: Path) -> Invocation:
+        invocation: Invocation = pickle.loads((run_folder / "invocation").read_bytes())
+        return invocation
+
+
+class Files(NamedTuple):
+    """Where one rank's output goes."""
+
+    uncaptured: Path
+    stdout: Path
+    stderr: Path
+    stacks: Path
+
+    @classmethod
+    def of(cls, folder: Path, rank: int) -> Files:
+        return cls(*(folder / f"{name}{rank}" for name in cls._fields))

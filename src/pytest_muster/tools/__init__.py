@@ -1,0 +1,1 @@
+"""Commands and fixtures that are built on the runner. The runner imports none of them."""

@@ -1,0 +1,111 @@
+"""Turns a job's flags and files into the pytest run of each case."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from pytest_muster import options
+from pytest_muster.config.ids import prefix
+from pytest_muster.config.settings import MOST_WORKERS
+from pytest_muster.history.location import arguments_to_show
+from pytest_muster.history.records import CASE
+from pytest_muster.selection.facts import Facts
+from pytest_muster.selection.plugin import files_of
+from pytest_muster.selection.waives import Waives
+from pytest_muster.tools.ci.cases import Case, read_cases
+from pytest_muster.tools.ci.factors import Factors
+from pytest_muster.tools.ci.orders import Orders
+
+RETRIES = 1
+TIMEOUT = 2400
+OVERRIDE = "LLM_TEST_PARALLEL_OVERRIDE"
+
+
+@dataclass(frozen=True)
+class Step:
+    case: Case
+    arguments: Sequence[str]
+    orders: Orders
+    report_name: str
+    note: str
+
+
+class Planner:
+    """Raises FileError or UsageError for bad input."""
+
+    def __init__(self, config: pytest.Config, arguments: Sequence[str]) -> None:
+        self.notes: list[str] = []
+        self._config = config
+        self._arguments = arguments
+        self._facts = Facts(config)
+        self._override = _override()
+
+    def cases(self, file: Path | None) -> list[Case]:
+        checking = options.is_set(self._config, "waives-check")
+        waives = Waives(files_of(self._config, "waives"), self._facts, checking, bool(file))
+        if file:
+            return read_cases(file, self._facts, [] if checking else waives.entries, self.notes)
+        return [Case(shlex.join(arguments_to_show(self._plain_arguments())) or ".")]
+
+    def _plain_arguments(self) -> Iterator[str]:
+        """Those that are not muster's options, nor their values."""
+        words, parsed = iter(self._arguments), vars(self._config.known_args_namespace)
+        for word in words:
+            if not word.startswith("--muster"):
+                yield word
+            elif isinstance(parsed.get(word[2:].replace("-", "_")), str | list):
+                next(words, None)
+
+    def step(self, case: Case, factors: Factors | None, cap: int, run_ray: bool) -> Step:
+        limit = case.time_limit
+        defaults = {"retries": str(RETRIES), "timeout": str(TIMEOUT if limit is None else limit)}
+        note = f"{OVERRIDE} gives {self._override} slots" if self._override else ""
+        if factors and not self._override:
+            gpu = self._facts.value("gpu") or ""
+            factor = factors.get(case.name, gpu) or factors.get(_other_name(case), gpu)
+            if factor:
+                defaults["workers"] = str(min(factor, cap, MOST_WORKERS))
+                note = f"the profile gives {factor} slots" + f", capped at {cap}" * (factor > cap)
+            else:
+                machine = gpu or "a machine without GPUs"
+                note = f"not in the profile for {machine}, so it is measured"
+        orders = Orders({CASE: case.name} if case.entry else {}, defaults, self._override, run_ray)
+        if entry := case.marked_by:
+            orders = replace(
+                orders, markers=dict(entry.markers), file=str(entry.file), line=entry.line
+            )
+        arguments = [*self._arguments, *case.words]
+        return Step(case, arguments, orders, self._report_name(case, arguments, run_ray), note)
+
+    def _report_name(self, case: Case, arguments: Sequence[str], run_ray: bool) -> str:
+        """Stages and shards can share a folder, and a job that is repeated replaces its reports."""
+        stage, shard = prefix(self._config), options.read(self._config, "shard", str, "")
+        identity = [stage, shard, run_ray, *(a for a in arguments if a != "--muster-resume")]
+        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        readable = re.sub(r"[^A-Za-z0-9_]+", "-", f"{stage} {case.name}")[:100].strip("-")
+        return f"{readable or 'tests'}-{digest[:16]}.xml"
+
+
+def _other_name(case: Case) -> str:
+    """The case's line as typed, or else the name under which the history exports the run."""
+    if case.entry:
+        return case.entry.name
+    words = shlex.split(case.name)
+    return shlex.join(word for word in words if os.path.exists(word.partition("::")[0])) or "."
+
+
+def _override() -> int | None:
+    text = os.environ.get(OVERRIDE, "").strip()
+    if text and not (re.fullmatch("[0-9]{1,9}", text) and 1 <= int(text) <= MOST_WORKERS):
+        cause = f"expected a whole number from 1 to {MOST_WORKERS}"
+        raise pytest.UsageError(f"{OVERRIDE}={text}: {cause}")
+    return int(text) if text else None

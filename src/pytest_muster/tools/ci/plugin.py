@@ -1,0 +1,86 @@
+"""Carries out a job's orders inside a case's pytest, which alone knows the case's ini file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from pytest_muster import options
+from pytest_muster.keys import SUITE_PROPERTIES
+from pytest_muster.selection import marking
+from pytest_muster.selection.entries import Entry
+from pytest_muster.selection.opt_in import OptIns
+from pytest_muster.selection.unstable import UnstableTests
+from pytest_muster.tools.ci.orders import Orders
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    config, orders = early_config, Orders.received()
+    given = config.known_args_namespace
+    if orders.workers and not options.on_command_line(config, "workers"):
+        _set_workers(config, str(orders.workers))
+    for name, value in orders.defaults.items():
+        if options.is_set(config, name) or (name == "timeout" and _pytest_timeout_is_set(config)):
+            continue
+        if name == "workers":
+            _set_workers(config, value)
+        else:
+            setattr(given, f"muster_{name}", value)
+    if orders.run_ray and "ray" in OptIns(config).markers:
+        given.muster_enable = [*options.read_all(config, "enable", str), "ray"]
+        args[:0] = [f"--muster-enable={marker}" for marker in given.muster_enable]
+    config.stash.setdefault(SUITE_PROPERTIES, {}).update(orders.properties)
+    config.pluginmanager.register(_Case(orders))
+    if "UNSTABLE" in orders.markers:
+        config.pluginmanager.register(UnstableTests(checking=False))
+    yield
+    # A suite that has this flag in its conftest file skips its Ray tests without it.
+    if orders.run_ray and not parser.parse_known_and_unknown_args(["--run-ray"])[1]:
+        args.insert(0, "--run-ray")
+
+
+def _set_workers(config: pytest.Config, count: str) -> None:
+    if not getattr(config.known_args_namespace, "numprocesses", None):
+        config.known_args_namespace.muster_workers = count
+
+
+def _pytest_timeout_is_set(config: pytest.Config) -> bool:
+    given = config.known_args_namespace
+    if not hasattr(given, "timeout_method"):
+        return False
+    with contextlib.suppress(TypeError, ValueError):  # pytest-timeout will say what is wrong
+        return given.timeout is not None or bool(
+            os.environ.get("PYTEST_TIMEOUT") or config.getini("timeout")
+        )
+    return True
+
+
+class _Case:
+    def __init__(self, orders: Orders) -> None:
+        self._entry = Entry("", orders.markers, None, Path(orders.file), orders.line)
+        self._skipped_a_module = self._deselected = False
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        marking.mark(items, self._entry, ignore=["TIMEOUT"])
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        marking.note_excused(session)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._skipped_a_module |= report.skipped
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self._deselected |= bool(items)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        # Modules that skip themselves are a result. A filter that leaves nothing is a mistake.
+        is_empty = session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
+        if is_empty and self._skipped_a_module and not self._deselected:
+            session.exitstatus = pytest.ExitCode.OK

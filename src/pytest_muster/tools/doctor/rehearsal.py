@@ -1,0 +1,81 @@
+"""Starts a template and a worker as a run would, and ends the worker once it has collected."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import pytest
+
+from pytest_muster.compat.plugin_objects import PluginObjects
+from pytest_muster.controller import invocation
+from pytest_muster.controller.assignments import early_assignment
+from pytest_muster.controller.identities import Identities
+from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.frameworks.backends.base import variables
+from pytest_muster.processes.supervisor import Gone
+from pytest_muster.protocol.messages import Loaded, Loading, Reply, StaleModules
+from pytest_muster.scheduling.model import Shape
+from pytest_muster.startup.last_start import EarlyWorker
+from pytest_muster.util.clock import monotonic
+
+
+class Rehearsal:
+    def __init__(self, config: pytest.Config, launcher: Launcher, slots: int, seconds: float):
+        """`seconds` is how long the doctor's own session took to load the suite."""
+        self._config = config
+        self._launcher = launcher
+        self._slots = slots
+        self._patience = max(20.0, 10 * seconds)
+        self._identities = Identities(config)
+        self._count = 0
+
+    def can_load(self, ranks: int) -> bool:
+        """Leave out libraries until a worker, or one of so many ranks, can load the suite."""
+        while (outcome := self._attempt(ranks)) is None:
+            pass
+        return outcome
+
+    def _attempt(self, ranks: int) -> bool | None:
+        """None if another attempt would go another way."""
+        launcher, shape = self._launcher, Shape(backend="env" if ranks else "")
+        source, supervisor = launcher.source_for(shape), launcher.templates.supervisor
+        self._count += 1
+        folder = supervisor.folder / str(self._count)
+        folder.mkdir()
+        self._prepare(folder, ranks, source.mode)
+        template = launcher.templates.get(source)
+        gang = supervisor.start(template, folder, 1)
+        has_loaded, stale, is_gone = False, None, False
+        deadline = monotonic() + 6 * self._patience
+        while not is_gone and monotonic() < deadline:
+            for _, _, message in supervisor.poll(0.1):
+                if isinstance(message, Loading | Loaded):
+                    deadline = monotonic() + self._patience
+                if isinstance(message, Loaded):
+                    has_loaded = True
+                    gang.channels[0].offer(Reply(None))
+                stale = message if isinstance(message, StaleModules) else stale
+                is_gone |= isinstance(message, Gone)
+        supervisor.forget(gang)
+        if stale:
+            launcher.avoid_stale(source, shape, *stale)
+            return None
+        if not gang.pids and launcher.recover(source, launcher.templates.fault(template)):
+            return None
+        return has_loaded
+
+    def _prepare(self, folder: Path, ranks: int, mode: str) -> None:
+        config, lane = self._config, min(1, self._slots - 1)  # A suite may treat the first apart.
+        # Without a port, nothing waits for the other ranks.
+        of_rank = variables(ranks - 1, ranks, "doctor") | {"MASTER_PORT": ""} if ranks else {}
+        assignment = early_assignment(EarlyWorker(lane, of_rank, []), self._identities, self._slots)
+        assignment.mode = mode
+        assignment.save(folder)
+        told = invocation.before_collection(config, PluginObjects(config))
+        no_coverage = ["--no-cov"] if hasattr(config.option, "no_cov") else []
+        options = {"log_file": os.devnull, "allure_report_dir": None, "update_snapshots": False}
+        told = told._replace(
+            arguments=[*no_coverage, *told.arguments], options=tuple(options.items())
+        )
+        told.save(folder.parent)

@@ -1,0 +1,92 @@
+"""Coverage of launched ranks. Each one saves a data file beside the project's."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pytest_muster.tools.launch.request import LaunchError, Request
+
+
+def is_measuring() -> bool:
+    """Whether this process is measured, as it is under `--cov`."""
+    module = sys.modules.get("coverage")
+    return bool(module and hasattr(module, "Coverage") and module.Coverage.current())
+
+
+@contextlib.contextmanager
+def collected(request: Request) -> Iterator[tuple[str, str] | None]:
+    """Gives the folder in which ranks start measuring, and the arguments for `Coverage`."""
+    if not (request.coverage or request.env.get("WITH_COVERAGE", "").upper() == "ON"):
+        yield None
+        return
+    try:
+        import coverage
+    except ImportError:
+        raise LaunchError("measuring coverage needs the package `coverage`") from None
+    project = str(request.project)
+    if current := coverage.Coverage.current():
+        # Its owner combines the files at the end, and they must be of the same kind.
+        yield project, json.dumps(_arguments(current.config, request.project))
+        return
+    try:
+        with _inside(request.project):
+            config = coverage.Coverage().config
+            target = Path(config.data_file).absolute()
+            # With branches, as Paddle measures, unless the data so far is without.
+            with _locked(target.parent):
+                earlier = coverage.CoverageData(str(target))
+                earlier.read()
+                config.branch = earlier.has_arcs() or not earlier.measured_files()
+        config.data_file = f"{target}.{uuid.uuid4().hex}"
+        yield project, json.dumps(_arguments(config, request.project))
+        with _locked(target.parent):
+            combined = coverage.CoverageData(str(target))
+            combined.read()
+            for file in list(target.parent.iterdir()):
+                if str(file).startswith(config.data_file):
+                    part = coverage.CoverageData(str(file))
+                    part.read()
+                    combined.update(part)
+                    part.erase()
+    except coverage.CoverageException as error:
+        raise LaunchError(f"coverage: {error}") from None
+
+
+def _arguments(config: Any, project: Path) -> dict[str, object]:
+    return {
+        "config_file": config.config_file or False,
+        "data_file": str(project / config.data_file),
+        "branch": config.branch,
+        "source": config.source,
+    }
+
+
+@contextlib.contextmanager
+def _inside(folder: Path) -> Iterator[None]:
+    here = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(here)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Launches in other workers may be adding to the same file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

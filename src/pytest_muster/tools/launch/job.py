@@ -1,0 +1,194 @@
+"""One launch from start to end: plan, place, run, and restart if that is allowed."""
+
+from __future__ import annotations
+
+import math
+import socket
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from time import monotonic, sleep
+
+from pytest_muster.machine.gpus import Driver, GpuError, open_driver
+from pytest_muster.processes import scripts
+from pytest_muster.processes.supervisor import Supervisor, Template
+from pytest_muster.tools.launch import coverage_data, launchers, rendezvous, starter, variables
+from pytest_muster.tools.launch.attempt import Attempt
+from pytest_muster.tools.launch.layout import Layout, Planner
+from pytest_muster.tools.launch.logs import Log
+from pytest_muster.tools.launch.request import LaunchError, Request
+from pytest_muster.tools.launch.results import LaunchResult
+from pytest_muster.tools.launch.verdict import explain
+
+_GRACE = 0.4
+_GRACE_TO_SAVE_COVERAGE = 3.0
+_TO_CLEAN_UP = 12.0
+_PLANNED = 102  # how Paddle's planner exits to ask for the relaunch
+
+
+def run(request: Request, echo: Callable[[bytes], None] | None = None) -> LaunchResult:
+    """`echo` is given the first local rank's output as it comes."""
+    if request.launcher:
+        launchers.check_installed(request.launcher)
+    with ExitStack() as stack:
+        if driver := _open_driver(request):
+            stack.callback(driver.close)
+        planner = Planner(request, driver.gpus if driver else [])
+        coverage = stack.enter_context(coverage_data.collected(request))
+        return _Job(request, driver, coverage, echo).run(planner)
+
+
+def _open_driver(request: Request) -> Driver | None:
+    try:
+        return open_driver(request.env) if request.program else None
+    except GpuError as error:
+        if request.topology or request.mapping:
+            raise LaunchError(str(error)) from None
+        return None  # the script may need no GPU
+
+
+def _dismiss(template: Template) -> None:
+    """Wait for it to end and reap what is below it, so that nothing dies after we return."""
+    with suppress(OSError):
+        template.channel.socket.shutdown(socket.SHUT_WR)
+    deadline = monotonic() + _TO_CLEAN_UP
+    while not template.channel.ended and monotonic() < deadline:
+        sleep(0.002)
+        template.channel.drain()
+
+
+class _Job:
+    def __init__(
+        self,
+        request: Request,
+        driver: Driver | None,
+        coverage: tuple[str, str] | None,
+        echo: Callable[[bytes], None] | None,
+    ) -> None:
+        self._request, self._driver, self._coverage, self._echo = request, driver, coverage, echo
+        self._began = monotonic()
+        self._result = LaunchResult(request.log_dir.absolute())
+        self._id = uuid.uuid4().hex
+
+    def run(self, planner: Planner) -> LaunchResult:
+        request, result = self._request, self._result
+        plan = self._planning_run() if planner.needs_planning_run else None
+        if result.ok:
+            mapping = planner.mapping(plan)
+            if mapping and request.auto_map and not request.mapping:
+                result.mapping = self._write("rank_mapping.json", mapping.as_json())
+            if request.program:
+                self._run_ranks(planner.layout(mapping))
+        result.seconds = monotonic() - self._began
+        return result
+
+    def _write(self, name: str, text: str) -> Path:
+        request, path = self._request, self._result.log_dir / name
+        inputs = request.topology, request.mapping, request.traffic
+        if any(isinstance(file, Path) and file.resolve() == path.resolve() for file in inputs):
+            raise LaunchError(f"{path} is also an input; choose another --log-dir")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise LaunchError(f"cannot write {path}: {error.strerror}") from None
+        return path
+
+    def _planning_run(self) -> Path:
+        result, plan = self._result, self._write("plan.json", "")
+        plan.unlink()  # or an earlier launch's would pass for this one's
+        attempt = self._attempt(Layout.on_one_machine(1), plan)
+        if attempt.ranks[0].exit_code == _PLANNED and not attempt.timed_out:
+            result.failure = result.failed_rank = None
+        if result.failure:
+            result.failure = f"the planning run failed: {result.failure}"
+        elif not plan.exists():
+            result.failure = (
+                "the planning run wrote no traffic or mapping to the path in MUSTER_PLAN\n"
+                f"logs: {result.log_dir}"
+            )
+        else:
+            result.ranks = []
+        return plan
+
+    def _run_ranks(self, layout: Layout) -> None:
+        result = self._result
+        self._attempt(layout)
+        while result.failure and not result.timed_out:
+            if result.restarts == self._request.max_restarts:
+                break
+            result.restarts += 1
+            self._attempt(layout)
+
+    def _attempt(self, layout: Layout, plan: Path | None = None) -> Attempt:
+        request, result = self._request, self._result
+        launcher = None if plan else request.launcher
+        name = "prelaunchlog" if plan else "workerlog"
+        logs = {rank: Log(result.log_dir / f"{name}.{rank}") for rank in layout.local}
+        env = self._environment(layout, plan)
+        with ExitStack() as stack:
+            meeting = rendezvous.arrange(layout, request.master_port, stack)
+            supervisor = stack.enter_context(closing(Supervisor()))
+            folder, journal = supervisor.folder, supervisor.folder / "journal"
+            starter_log = Log(result.log_dir / launchers.LOG if launcher else supervisor.log)
+            program = list(request.program)
+            ranks = [
+                starter.Rank(rank, program, {}, str(log.path), str(journal), self._coverage, None)
+                for rank, log in logs.items()
+            ]
+            script = scripts.calling(starter.__name__, "serve")
+            command = [sys.executable, "-c", script, str(folder)]
+            template = supervisor.start_template(command, env, request.cwd)
+            stack.callback(_dismiss, template)
+            orders: list[object]
+            if launcher:
+                orders = [launchers.command(request, ranks, env, meeting.spare_port, folder)]
+            else:
+                orders = [self._introduce(rank, layout, meeting) for rank in ranks]
+                if meeting.listener:
+                    store = supervisor.start(template, folder, 1)
+                    store.channels[0].offer(starter.Store(), [meeting.listener.fileno()])
+                    meeting.listener.close()  # so that ranks notice if the store dies
+            gang = supervisor.start(template, folder, len(orders))
+            for channel, order in zip(gang.channels, orders, strict=True):
+                channel.offer(order)
+            attempt = Attempt(
+                supervisor,
+                gang,
+                logs,
+                journal,
+                self._driver,
+                is_direct=not launcher,
+                echo=self._echo,
+            )
+            for rank, gpu in zip(attempt.ranks.values(), layout.gpus, strict=False):
+                rank.gpu = gpu.index
+            deadline = self._began + (request.timeout or math.inf)
+            attempt.run(deadline, _GRACE_TO_SAVE_COVERAGE if self._coverage else _GRACE)
+            result.failure = explain(attempt, request, starter_log)
+        result.ranks = list(attempt.ranks.values())
+        result.failed_rank, result.timed_out = attempt.culprit, attempt.timed_out
+        return attempt
+
+    def _environment(self, layout: Layout, plan: Path | None) -> dict[str, str]:
+        env = variables.shared(self._request, layout)
+        if self._driver and layout.gpus:
+            env |= self._driver.visibility(layout.gpus)
+        if not self._visible_gpus(layout):
+            env.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
+        return env | variables.planning(plan, self._request.ranks) if plan else env
+
+    def _visible_gpus(self, layout: Layout) -> int:
+        return len(layout.gpus or (self._driver.gpus if self._driver else ()))
+
+    def _introduce(
+        self, rank: starter.Rank, layout: Layout, meeting: rendezvous.Rendezvous
+    ) -> starter.Rank:
+        env = variables.of_rank(rank.number, layout, meeting, self._visible_gpus(layout), self._id)
+        env["TORCHELASTIC_RESTART_COUNT"] = str(self._result.restarts)
+        env["TORCHELASTIC_MAX_RESTARTS"] = str(self._request.max_restarts)
+        wakes_store = rank.number == 0 and layout.size > 1
+        store = (meeting.address, meeting.store_port) if wakes_store else None
+        return rank._replace(env=env, store=store)

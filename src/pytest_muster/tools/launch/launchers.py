@@ -1,0 +1,60 @@
+"""The command lines of the other launchers."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from pytest_muster.frameworks.backends import mpi
+from pytest_muster.frameworks.backends.base import LOOPBACK
+from pytest_muster.processes import scripts
+from pytest_muster.tools.launch import starter
+from pytest_muster.tools.launch.request import LaunchError, Request
+
+LOG = "launcherlog"
+
+
+def check_installed(launcher: str) -> None:
+    package = "torch" if launcher == "torchrun" else "paddle"
+    if not (mpi.find_mpiexec() if launcher == "mpiexec" else importlib.util.find_spec(package)):
+        raise LaunchError(f"the launcher {launcher} is not installed")
+
+
+def command(
+    request: Request, ranks: list[starter.Rank], env: Mapping[str, str], port: int, folder: Path
+) -> starter.Command:
+    """Starts a stand-in for each rank, so that its output and its end are known as usual."""
+    env, count = dict(env), str(len(ranks))
+    if request.launcher == "mpiexec":
+        env = mpi.job_environment(env)
+        start = [mpi.find_local_mpiexec(env), "-n", count, sys.executable]
+        # Scripts pick their GPU by these, which only MPICH's usual launcher sets.
+        env["MPI_LOCALNRANKS"] = count
+        ranks = [rank._replace(env={"MPI_LOCALRANKID": str(rank.number)}) for rank in ranks]
+        if importlib.util.find_spec("mpi4py"):
+            # Or a rank that fails would wait in MPI_Finalize for those that are waiting for it.
+            ranks = [rank._replace(program=["-m", "mpi4py", *rank.program]) for rank in ranks]
+    elif request.launcher == "torchrun":
+        start = [
+            sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}",
+            f"--master-addr={LOOPBACK}", f"--master-port={port}", f"--log-dir={folder}",
+        ]  # fmt: skip
+    else:
+        start = [
+            sys.executable, "-m", "paddle.distributed.launch", f"--nproc_per_node={count}",
+            f"--host={LOOPBACK}", f"--log_dir={folder}",
+        ]  # fmt: skip
+        # Paddle would measure the stand-ins, and would count an empty list of GPUs as one GPU.
+        hides_gpus = env.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        names = ["WITH_COVERAGE"] + ["CUDA_VISIBLE_DEVICES"] * hides_gpus
+        withheld = {name: env.pop(name) for name in names if name in env}
+        ranks = [rank._replace(env=rank.env | withheld) for rank in ranks]
+    script, orders = folder / "stand_in.py", folder / "ranks.pickle"
+    script.write_text(scripts.calling(starter.__name__, "stand_in"), encoding="utf-8")
+    orders.write_bytes(pickle.dumps(ranks))
+    log = os.path.abspath(request.log_dir / LOG)
+    return starter.Command([*start, str(script), str(orders)], env, log)

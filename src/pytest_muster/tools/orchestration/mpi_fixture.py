@@ -1,0 +1,110 @@
+"""`mpi_pool_executor`: a pool that each test finds in working order."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_muster.frameworks.backends.mpi import find_mpiexec, job_environment
+from pytest_muster.markers import pools
+from pytest_muster.processes.service import ServiceError
+from pytest_muster.tools.orchestration.suite_modules import suite_modules
+
+if TYPE_CHECKING:
+    from pytest_muster.tools.orchestration.mpi_pool import SupervisedPoolExecutor
+
+_GRACE = 1  # seconds for tasks that a test did not wait for, before the pool is replaced
+
+
+@contextlib.contextmanager
+def pool_for(request: pytest.FixtureRequest) -> Iterator[SupervisedPoolExecutor]:
+    with _failing_plainly():
+        size = pools.check_pool_size(getattr(request, "param", pools.pool_sizes(request.config)[0]))
+        pool = _executor_class()(size, suite_modules(request.session))
+    plugins, warden = request.config.pluginmanager, Warden(pool)
+    plugins.register(warden)
+    try:
+        yield pool
+    finally:
+        plugins.unregister(warden)
+        pool.shutdown(wait=False)
+        pool.job.stop()
+
+
+@contextlib.contextmanager
+def _failing_plainly() -> Iterator[None]:
+    try:
+        yield
+    except (ServiceError, ValueError) as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+
+def _executor_class() -> type[SupervisedPoolExecutor]:
+    if not (("mpi4py" in sys.modules or importlib.util.find_spec("mpi4py")) and find_mpiexec()):
+        raise ServiceError(
+            "mpi_pool_executor needs mpi4py and mpiexec; run: pip install mpi4py mpich"
+        )
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in job_environment(os.environ).items():
+            patch.setenv(name, value)
+        from pytest_muster.tools.orchestration.mpi_pool import SupervisedPoolExecutor
+    return SupervisedPoolExecutor
+
+
+class Warden:
+    """A plugin for as long as one pool lasts."""
+
+    def __init__(self, pool: SupervisedPoolExecutor) -> None:
+        self._pool = pool
+        self._abandoned: set[concurrent.futures.Future[Any]] = set()
+        self._told: BaseException | None = None
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        # Any test may ask for the pool by name, unless it is about to replace it with another size.
+        if pools.pool_size(item) in (None, self._pool.size) and not self._is_fit():
+            with _failing_plainly():
+                self._pool.restart()
+        return (yield)
+
+    def _is_fit(self) -> bool:
+        # Such tasks are often in a collective call that a failed peer will never join.
+        stuck = not all(future.done() for future in self._abandoned)
+        return not (stuck or self._pool.job.check()) and bool(self._pool.num_workers)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        job = self._pool.job
+        earlier = job.unfinished()
+        try:
+            yield
+        finally:
+            self._abandoned |= concurrent.futures.wait(job.unfinished() - earlier, _GRACE)[1]
+            if not job.is_stopped:
+                sys.stdout.write(job.service.output.read())
+            death = self._unnoticed_death()
+        if death:
+            pytest.fail(death, pytrace=False)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self) -> Generator[None]:
+        yield
+        if death := self._unnoticed_death():
+            pytest.fail(death, pytrace=False)
+
+    def _unnoticed_death(self) -> str | None:
+        """Each one once."""
+        job = self._pool.job
+        error, told = job.check(), self._told
+        self._told = error
+        # An exception has a traceback once it has been raised, and so was the test's to handle.
+        if error and job.has_lost_a_worker and error is not told and not error.__traceback__:
+            return str(error)
+        return None

@@ -1,0 +1,183 @@
+"""One MPI job with a pool in it, as the test's process sees it: tasks go out, outcomes come in."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import BrokenExecutor, Future
+from types import ModuleType
+from typing import Any
+
+import psutil
+
+from pytest_muster.frameworks import threads
+from pytest_muster.frameworks.backends.mpi import find_local_mpiexec, job_environment
+from pytest_muster.processes.service import Service, python
+from pytest_muster.tools.orchestration.mpi_relay import Locations, Outcome, Settings
+
+_WATCH_SECONDS = 0.1
+_LAST_WORDS_SECONDS = 0.3
+_EXIT_SECONDS = 10
+
+
+class WorkerError(Exception):
+    """The traceback of an exception in a worker. It stands in for one that cannot travel."""
+
+
+class Job:
+    def __init__(self, size: int, modules: Iterable[ModuleType], pickle: Any) -> None:
+        self.error: BrokenExecutor | None = None
+        self._size = size
+        self._pickle = pickle
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._waiting: collections.deque[tuple[Future[Any], object]] = collections.deque()
+        self._running: dict[int, Future[Any]] = {}
+        # A future is in neither of those while it gets its result.
+        self._unfinished: set[Future[Any]] = set()
+        self.is_stopped = self.has_lost_a_worker = False
+        environment = _environment(size)
+        command = [
+            find_local_mpiexec(environment),
+            "-n",
+            "1",
+            *python("tools.orchestration.mpi_relay"),
+        ]
+        self.service = Service("the MPI pool", command, environment)
+        self._pids, segments = self.service.introduce(Settings(size, sys.path, _locate(modules)))
+        for segment in segments:
+            self.service.remove_at_end(segment)
+        self._listener = threading.Thread(target=self._listen, name="muster-mpi-pool", daemon=True)
+        self._listener.start()
+
+    def submit(self, task: object) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            if self.error:
+                raise self.error
+            self._unfinished.add(future)
+            future.add_done_callback(self._unfinished.discard)
+            self._waiting.append((future, task))
+            self._dispatch()
+        return future
+
+    def unfinished(self) -> set[Future[Any]]:
+        return {future for future in self._unfinished.copy() if not future.done()}
+
+    def check(self) -> BrokenExecutor | None:
+        """Like `error`, but it knows of a death that has only just happened."""
+        if not all(map(_is_alive, self._pids)):
+            self._listener.join()
+        return self.error
+
+    def stop(self) -> None:
+        """End the job, at once if it has tasks. Those fail."""
+        self.check()  # or an earlier death would pass for our doing
+        self.is_stopped = True
+        try:
+            if not (self.error or self._running):
+                with contextlib.suppress(OSError):
+                    self.service.connection.send(None)
+                deadline = time.monotonic() + _EXIT_SECONDS  # workers may have exit handlers
+                while any(map(_is_alive, self._pids)) and time.monotonic() < deadline:
+                    time.sleep(0.01)
+        finally:
+            self.service.kill()
+            self._listener.join()
+            self.service.stop()
+
+    def _dispatch(self) -> None:
+        # Tasks wait here until a worker is free, so that they can still be cancelled.
+        while self._waiting and len(self._running) < self._size:
+            future, task = self._waiting.popleft()
+            if not future.set_running_or_notify_cancel():
+                continue
+            try:
+                pickled = self._pickle.dumps(task)
+            except Exception as error:
+                future.set_exception(error)
+                continue
+            self._running[number := next(self._numbers)] = future
+            with contextlib.suppress(OSError):  # the listener will tell
+                self.service.connection.send((number, pickled))
+
+    def _listen(self) -> None:
+        connection = self.service.connection
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                # Not every MPI ends the job when a spawned process dies, so look for ourselves.
+                while (ready := connection.poll(_WATCH_SECONDS)) or all(map(_is_alive, self._pids)):
+                    if ready:
+                        self._settle(*connection.recv())
+        finally:
+            self._fail()
+
+    def _settle(self, number: int, outcome: Outcome) -> None:
+        result, error = self._unpack(outcome)
+        with self._lock:
+            future = self._running.pop(number)
+            self._dispatch()
+        if error is None:
+            future.set_result(result)
+        else:
+            future.set_exception(error)
+
+    def _unpack(self, outcome: Outcome) -> tuple[object, BaseException | None]:
+        try:
+            value = self._pickle.loads(outcome.pickled)
+        except BaseException as error:
+            return None, WorkerError(outcome.traceback) if outcome.traceback else error
+        if not outcome.traceback:
+            return value, None
+        value.__cause__ = WorkerError(outcome.traceback)
+        return None, value
+
+    def _fail(self) -> None:
+        if self.is_stopped:
+            error = BrokenExecutor("the MPI pool was stopped before this task had finished")
+        else:
+            self.has_lost_a_worker = True
+            # Some launchers end the other workers too, and say in their output who was first.
+            dead = [str(rank) for rank, pid in enumerate(self._pids) if not _is_alive(pid)]
+            self.service.has_ended(within=_LAST_WORDS_SECONDS)
+            which = f" (rank {dead[0]})" if len(dead) == 1 else ""
+            text = f"a worker of the MPI pool died{which}\n{self.service.last_output()}"
+            error = BrokenExecutor(text.rstrip())
+            self.service.kill()  # which deletes the output
+        with self._lock:
+            self.error = error
+            futures = list(self._running.values())
+            futures += [each for each, _ in self._waiting if each.set_running_or_notify_cancel()]
+            self._running.clear()
+            self._waiting.clear()
+        for future in futures:
+            future.set_exception(error)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _environment(size: int) -> dict[str, str]:
+    return (
+        job_environment(os.environ) | threads.shares(os.environ, size) | {"PYTHONUNBUFFERED": "1"}
+    )
+
+
+def _locate(modules: Iterable[ModuleType]) -> Locations:
+    locations: Locations = {}
+    for module in modules:
+        for name in itertools.accumulate(module.__name__.split("."), "{}.{}".format):
+            found = sys.modules.get(name)
+            folders = list(getattr(found, "__path__", ())) or None
+            locations[name] = getattr(found, "__file__", None), folders
+    return locations

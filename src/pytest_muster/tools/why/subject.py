@@ -1,0 +1,157 @@
+"""The inside of a trial: a process that runs some tests and tells what becomes of one of them."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Generator, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import pytest
+
+from pytest_muster.compat import pytest_internals, xdist
+from pytest_muster.config.ids import bare_id
+from pytest_muster.processes.channel import Channel, adopt
+from pytest_muster.processes.output import redirect
+from pytest_muster.startup import lifecycle, serving
+from pytest_muster.startup.hidden import HiddenModules
+from pytest_muster.startup.preloading import Preloader
+
+# A trial must not write over the files of the real run, stop early, or wait for a debugger.
+_OVERRULED = {
+    "xmlpath": None, "htmlpath": None, "muster_html": None, "muster_history": "off",
+    "log_file": os.devnull, "no_cov": True, "cacheclear": False, "maxfail": 0, "stepwise": False,
+    "usepdb": False, "trace": False,
+}  # fmt: skip
+_SPEC_OF_MAIN = ModuleSpec("pytest.__main__", None)
+
+
+class Began(NamedTuple):
+    test: str
+
+
+class Ended(NamedTuple):
+    """The target's result."""
+
+    outcome: str  # passed, failed or skipped
+    message: str
+
+
+class Harmless:
+    """A plugin for every pytest session that the inquiry starts."""
+
+    def __init__(self, base_temp: Path, *, serial: bool) -> None:
+        self._base_temp = base_temp
+        self._serial = serial
+        self.was_distributed = False
+        self.given_history: str | None = None
+
+    def _overrule(self, given: Any) -> None:
+        vars(given).update({name: _OVERRULED[name] for name in _OVERRULED.keys() & vars(given)})
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        self._overrule(early_config.known_args_namespace)
+        if self._serial:
+            early_config.known_args_namespace.numprocesses = 0  # keeps the controller away
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        self.given_history = getattr(config.option, "muster_history", None)
+        self._overrule(config.option)
+        config.option.basetemp = self._base_temp
+        self.was_distributed = bool(getattr(config.option, "numprocesses", None))
+        if self._serial:
+            config.known_args_namespace.numprocesses = 0
+            xdist.stand_down(config)
+        return (yield)
+
+
+class Witness:
+    def __init__(self, channel: Channel, target: str, order: Sequence[str] | None) -> None:
+        """Without an `order`, tests run as the command line has them."""
+        self._channel = channel
+        self._target = target
+        self._order = order
+        self._pid = os.getpid()
+        self._ids: dict[str, str] = {}
+        self._result = Ended("passed", "")
+
+    def _arrange(self, session: pytest.Session) -> None:
+        self._ids = {item.nodeid: bare_id(item) for item in session.items}
+        if self._order is not None:
+            items = {bare_id(item): item for item in session.items}
+            session.items = [items[test] for test in self._order if test in items]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        session.config.option.continue_on_collection_errors |= self._order is not None
+        self._arrange(session)
+        return (yield)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._channel.send(Began(self._ids.get(nodeid, nodeid)))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if os.getpid() != self._pid:
+            os._exit(0)  # a test forked, and its child has returned to pytest
+        if self._ids.get(report.nodeid) != self._target:
+            return
+        is_skip = report.skipped and type(report) is pytest.TestReport
+        if self._result.outcome != "failed" and (report.failed or is_skip):
+            self._result = Ended(report.outcome, _gist(report))
+        if report.failed or report.when == "teardown":
+            self._channel.send(self._result)
+
+
+def _gist(report: pytest.TestReport) -> str:
+    if hasattr(report, "wasxfail"):
+        return "it is expected to fail"
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    return pytest_internals.first_line_of_failure(report)
+
+
+class TrialSpec(NamedTuple):
+    arguments: list[str]
+    target: str
+    order: list[str] | None
+    is_cold: bool  # It runs in a new interpreter.
+
+    def save(self, folder: Path) -> None:
+        (folder / "trial.json").write_text(json.dumps(self))
+
+    @staticmethod
+    def read(folder: Path) -> TrialSpec:
+        return TrialSpec(*json.loads((folder / "trial.json").read_bytes()))
+
+
+def serve(run_folder: str, channel: str) -> NoReturn:
+    """The main function of the template that trials are forked from."""
+    preloader = Preloader()
+    forked = serving.wait_for_fork(Channel(adopt(int(channel))), Path(run_folder), preloader)
+    os.close(forked.tickets)
+    for stream in 1, 2:
+        redirect(stream, Path(forked.folder, "output"))
+    serving.forget_our_hash_seed()
+    if TrialSpec.read(Path(forked.folder)).is_cold:
+        os.set_inheritable(forked.channel, True)
+        command = serving.command(__name__, "run", sys.path, forked.folder, forked.channel)
+        os.execv(sys.executable, command)
+    lifecycle.disown(preloader)
+    run(forked.folder, str(forked.channel), preloader)
+
+
+def run(folder: str, descriptor: str, preloader: Preloader | None = None) -> NoReturn:
+    arguments, target, order, _ = TrialSpec.read(Path(folder))
+    channel, preloader = Channel(adopt(int(descriptor))), preloader or Preloader()
+    HiddenModules(preloader, channel.send)
+    sys.argv[:] = ["pytest", *arguments]
+    vars(sys.modules["__main__"]).update(__file__=pytest.__file__, __spec__=_SPEC_OF_MAIN)
+    harmless = Harmless(Path(folder, "tmp"), serial=order is not None)
+    status = pytest.main(arguments, plugins=[harmless, Witness(channel, target, order)])
+    lifecycle.end_interpreter(preloader, int(status))

@@ -1,0 +1,123 @@
+"""Runs one trial at a time, from a template or in a new interpreter, and watches from outside."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.processes import tree
+from pytest_muster.processes.output import tail
+from pytest_muster.processes.reaper import Exited
+from pytest_muster.processes.supervisor import Gang, Gone
+from pytest_muster.scheduling.model import Shape
+from pytest_muster.startup.hidden import Stale
+from pytest_muster.tools.why.subject import Began, Ended, TrialSpec
+from pytest_muster.util.clock import monotonic
+
+_SECONDS_TO_EXIT = 5.0
+_SECONDS_TO_DIE = 15.0
+_LONGEST_WAIT = 3600.0
+
+
+class Trial(NamedTuple):
+    outcome: str  # the target's: passed, failed, skipped, or "not run"
+    message: str
+    obstacle: str | None = None  # the earlier test that crashed or hung
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome == "failed"
+
+
+@dataclass
+class Trials:
+    launcher: Launcher
+    target: str
+    arguments: Sequence[str]
+    limit_of: Callable[[str | None], float]  # seconds for a test, or for starting up
+    count: int = 0
+
+    def after(self, earlier: Sequence[str]) -> Trial:
+        """Run the target after these tests, with the whole suite collected."""
+        is_cold = self.launcher.mode == "spawn"
+        return self._run(
+            TrialSpec([*self.arguments], self.target, [*earlier, self.target], is_cold)
+        )
+
+    def command(self, arguments: Sequence[str]) -> Trial:
+        """Run pytest with exactly these arguments, in a new interpreter."""
+        return self._run(TrialSpec([*arguments], self.target, None, is_cold=True))
+
+    def _run(self, spec: TrialSpec) -> Trial:
+        self.count += 1
+        while (trial := self._attempt(spec)) is None:
+            pass
+        return trial
+
+    def _attempt(self, spec: TrialSpec) -> Trial | None:
+        """None if a preloaded library has turned out unfit."""
+        launcher, supervisor = self.launcher, self.launcher.templates.supervisor
+        folder = supervisor.folder / str(self.count)
+        folder.mkdir()
+        spec.save(folder)
+        source = launcher.source_for(Shape())
+        template = launcher.templates.get(source)
+        gang = supervisor.start(template, folder, 1)
+        try:
+            trial, stale = self._watch(gang, folder)
+        finally:
+            self._end(gang)
+            shutil.rmtree(folder, ignore_errors=True)
+        if stale:
+            launcher.avoid_stale(source, Shape(), stale)
+            return None
+        if not gang.pids and launcher.recover(source, launcher.templates.fault(template)):
+            return None
+        return trial
+
+    def _end(self, gang: Gang) -> None:
+        """Wait until all that the trial started is gone, as it could disturb the next one."""
+        supervisor = self.launcher.templates.supervisor
+        gang.keeper.offer("end")
+        deadline = monotonic() + _SECONDS_TO_DIE
+        while gang.pids and not gang.keeper.ended and monotonic() < deadline:
+            list(supervisor.poll(0.1))
+        supervisor.forget(gang)
+
+    def _watch(self, gang: Gang, folder: Path) -> tuple[Trial, list[Stale]]:
+        running: str | None = None
+        result: Ended | None = None
+        stale: list[Stale] = []
+        fate = ""
+        limit = self.limit_of(None)
+        deadline = monotonic() + limit
+        while not fate:
+            is_late = (
+                monotonic() >= deadline
+            )  # This comes first, so that all news until then counts.
+            wait = max(0, min(deadline - monotonic(), _LONGEST_WAIT))
+            for _, _, event in self.launcher.templates.supervisor.poll(wait):
+                match event:
+                    case Began(test):
+                        running, limit = test, self.limit_of(test)
+                        deadline = monotonic() + limit
+                    case Ended(outcome):
+                        result = event
+                        if outcome != "failed":  # A failure is told before its teardown.
+                            deadline = monotonic() + _SECONDS_TO_EXIT
+                    case Stale():
+                        stale.append(event)
+                    case Exited() | Gone():
+                        fate = f"its process {tree.describe_exit(gang.exit_codes.get(0, 1))}"
+            if is_late and not fate and monotonic() >= deadline:
+                fate = f"it was still running after {limit:g} s"
+        if result:
+            return Trial(*result), stale
+        if running == self.target:
+            return Trial("failed", fate), stale
+        last_line = tail(folder / "output").strip().rpartition("\n")[2]
+        return Trial("not run", fate if running else f"{fate}: {last_line}", running), stale

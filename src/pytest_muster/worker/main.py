@@ -1,0 +1,84 @@
+"""The first steps of a worker, in each start mode."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import pytest
+
+from pytest_muster import keys
+from pytest_muster.frameworks import threads
+from pytest_muster.frameworks.backends.base import variables
+from pytest_muster.processes.channel import Channel, adopt
+from pytest_muster.processes.output import redirect
+from pytest_muster.processes.reaper import Forked
+from pytest_muster.processes.supervisor import PARENT_FOLDER
+from pytest_muster.protocol.spec import Assignment, Files
+from pytest_muster.startup import environment, insulation, lifecycle, serving
+from pytest_muster.startup.preloading import Preloader
+from pytest_muster.worker import sessions
+from pytest_muster.worker.link import Link
+from pytest_muster.worker.worker import Worker
+
+
+def serve(run_folder: str, channel: str) -> NoReturn:
+    """The main function of a template that is a new interpreter."""
+    _serve(Channel(adopt(int(channel))), Path(run_folder), Preloader())
+
+
+def serve_forked(
+    channel: Channel, run_folder: Path, preloader: Preloader, origin: keys.Origin
+) -> NoReturn:
+    """The main function of a template that was forked from the controller, which has unwound."""
+    environment.apply(environment.changes(environment.snapshot(), origin.environment))
+    sys.path[:] = [*origin.path, *(entry for entry in sys.path if entry not in origin.path)]
+    _serve(channel, run_folder, preloader)
+
+
+def _serve(channel: Channel, run_folder: Path, preloader: Preloader) -> NoReturn:
+    insulation.insulate()
+    forked = serving.wait_for_fork(channel, run_folder, preloader)
+    sessions.NewSession(_become_worker(forked, preloader)).run()
+
+
+def serve_session(
+    channel: Channel, run_folder: Path, preloader: Preloader, session: pytest.Session
+) -> NoReturn:
+    """The main function of a template that was forked with the suite loaded."""
+    with lifecycle.never_returning():
+        forked = serving.wait_for_fork(channel, run_folder, preloader)
+        lifecycle.forget_exit_handlers()
+        sessions.continue_inherited(_become_worker(forked, preloader), session)
+
+
+def run_spawned(folder: str, *numbers: str) -> NoReturn:
+    insulation.insulate()
+    forked = Forked(folder, *map(int, numbers))
+    sessions.NewSession(_worker(forked, Assignment.read(Path(folder)), Preloader())).run()
+
+
+def _become_worker(forked: Forked, preloader: Preloader) -> Worker:
+    assignment = Assignment.read(Path(forked.folder))
+    rank = assignment.site.ranks[forked.position]
+    for descriptor in 1, 2:
+        redirect(descriptor, Files.of(Path(forked.folder), rank).uncaptured)
+    os.environ.update(assignment.environment | {PARENT_FOLDER: forked.folder})
+    if assignment.backend:
+        os.environ.update(variables(rank, assignment.ranks, assignment.run_id, assignment.site))
+    if assignment.mode == "spawn":
+        for end in forked.channel, forked.tickets:
+            os.set_inheritable(end, True)
+        os.execv(sys.executable, serving.command(__name__, "run_spawned", sys.path, *forked))
+    lifecycle.disown(preloader, assignment.random_state)
+    threads.resize_pools(assignment.resized_threads)
+    return _worker(forked, assignment, preloader)
+
+
+def _worker(forked: Forked, assignment: Assignment, preloader: Preloader) -> Worker:
+    serving.forget_our_hash_seed()
+    folder, rank = Path(forked.folder), assignment.site.ranks[forked.position]
+    link = Link(forked.channel, forked.tickets, Files.of(folder, rank).stacks)
+    return Worker(folder, rank, assignment, link, preloader)
