@@ -17,9 +17,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from pytest_muster.cluster import fleet
-from pytest_muster.cluster.messages import Batch, Briefing
-from pytest_muster.cluster.recruiting import Offer, Postbox, Surveyed
+from pytest_muster.cluster import transport
+from pytest_muster.cluster.messages import EventBatch, NodeConfig
+from pytest_muster.cluster.ray_protocol import NodeOffer, ScanDone, Sender
 from pytest_muster.node import orders
 from pytest_muster.node.host import Host
 from pytest_muster.processes.channel import Channel
@@ -56,17 +56,17 @@ class Node:
 
     def hear(self, message: Any) -> Script | None:
         """Returns a worker that can now go on."""
-        if isinstance(message, Briefing):
+        if isinstance(message, NodeConfig):
             Node.tests, name = Node.tests or message.invocation.tests, message.offer.name
             self.channel.send(Host(Capacity(self._slots, _MEMORY), self._slots, _MEMORY, (), name))
             return self._signs_of_life()
         gang, order = message
         match order:
-            case orders.Start():
+            case orders.StartRanks():
                 self._tickets[gang] = deque()
                 self._workers[gang] = self._worker(gang)
                 self._waiting.add(gang)
-            case orders.Give(tickets):
+            case orders.GiveTickets(tickets):
                 self._tickets[gang] += tickets
                 if gang in self._waiting:
                     self._waiting.remove(gang)
@@ -74,13 +74,13 @@ class Node:
             case orders.TakeBack():
                 self.news.append((gang, 0, orders.TakenBack(len(self._tickets[gang]))))
                 self._tickets[gang].clear()
-            case orders.Release():
-                self.news.append((gang, 0, orders.Vacated()))
+            case orders.AwaitGpuMemory():
+                self.news.append((gang, 0, orders.GpuMemoryFreed()))
         return None
 
     def _signs_of_life(self) -> Script:
         while True:
-            self.news.append((orders.NO_GANG, 0, orders.Level(0, ())))
+            self.news.append((orders.NO_GANG, 0, orders.NodeUsage(0, ())))
             yield 1.0
 
     def _worker(self, gang: int) -> Script:
@@ -102,13 +102,13 @@ class Node:
                 say(messages.Phase(test, "setup", []))
                 say(messages.Phase(test, "call", _report(name, "setup")))
                 yield self._seconds
-                say(*[messages.Arrived(test)] * (not tickets))
+                say(*[messages.AtTeardown(test)] * (not tickets))
             yield from await_ticket()
             ticket = tickets.popleft()
             if test >= 0:
                 say(messages.Phase(test, "teardown", _report(name, "call", self._seconds)))
                 say(messages.Done(_report(name, "teardown")))
-        say(messages.Finished({}, [], None, []), Exited(0, 0), orders.Left())
+        say(messages.Finished({}, [], None, []), Exited(0, 0), orders.GangExited())
 
 
 def serve(folder: str) -> None:
@@ -118,14 +118,14 @@ def serve(folder: str) -> None:
     owner.send(None)
     selector.register(owner, selectors.EVENT_READ)
     agenda: list[tuple[float, int, Node, Script]] = []
-    order, postbox = itertools.count(), Postbox(owner)
+    order, sender = itertools.count(), Sender(owner)
     for number in range(int(count)):
         ours, theirs = socket.socketpair()
-        postbox.send(Offer(f"n{number}", "127.0.0.1", int(slots), _MEMORY, None), theirs)
+        sender.send(NodeOffer(f"n{number}", "127.0.0.1", int(slots), _MEMORY, None), theirs)
         selector.register(
             ours, selectors.EVENT_READ, Node(Channel(ours), int(slots), float(seconds))
         )
-    postbox.send(Surveyed())
+    sender.send(ScanDone())
     while True:
         due: list[tuple[Node, Script | None]] = []
         for key, _ in selector.select(max(0, agenda[0][0] - time.monotonic()) if agenda else 1):
@@ -141,10 +141,10 @@ def serve(folder: str) -> None:
                 heapq.heappush(agenda, (time.monotonic() + pause, next(order), node, script))
         for node in {node for node, _ in due if node.news}:
             news, node.news = node.news, []
-            node.channel.offer(Batch(time.monotonic(), news))
+            node.channel.try_send(EventBatch(time.monotonic(), news))
 
 
 if __name__ == "__main__":
     serve(sys.argv[1])
 else:
-    vars(fleet)["python"] = lambda module: [sys.executable, "-m", __name__]
+    vars(transport)["python"] = lambda module: [sys.executable, "-m", __name__]

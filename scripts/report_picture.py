@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_muster.history.loads import Loads
-from pytest_muster.history.records import LEAK, Attempt, Finding, Metric, Reading
+from pytest_muster.history.records import LEAK, Attempt, Metric, RunNote, UsageSample
 from pytest_muster.reports.page.document import write_page
 from support.browser import chromium
 from support.recording import EPOCH, GIB, made_up_run
@@ -74,7 +74,7 @@ def simulate():
                 )  # fmt: skip
         gpus = {f"GPU {gpu}": (amount * GIB, CARD) for gpu, amount in enumerate(used)}
         ram = (6 + 3 * (SLOTS - len(lanes)) + sum(used) // 8) * GIB, 96 * GIB
-        loads.add(Reading(EPOCH + now, "", SLOTS, SLOTS - len(lanes), ram, gpus, short_of))
+        loads.add(UsageSample(EPOCH + now, "", SLOTS, SLOTS - len(lanes), ram, gpus, short_of))
         now += 0.1
     return attempts, loads.all(), now
 
@@ -91,7 +91,7 @@ def example():
         skipped.outcome, skipped.message = "skipped", "needs bfloat16"
     run = made_up_run(
         attempts, loads=loads, slots=SLOTS, collection=COLLECTION, length=end + 7, exit_code=1,
-        findings=[Finding("stale-waive", "waives.txt:12: tests/test_ops.py::test_conv3d")],
+        findings=[RunNote("stale-waive", "waives.txt:12: tests/test_ops.py::test_conv3d")],
     )  # fmt: skip
     arguments = ["--muster-html=report.html", "--muster-retries=1", "tests"]
     series = [

@@ -94,7 +94,7 @@ def scheduler(bench: Bench) -> Iterator[Figure]:
             shape = Shape(ranks=gpus, backend="nccl" if gpus > 1 else "", gpus=gpus)
             demand = Demand(shape, gpu_memory=math.ceil(draw_size() * GIB / step) * step)
             seconds = min(600, randomness.lognormvariate(1, 1.3))
-            tasks.append(Task(test, demand, seconds, neighbourhood=str(test // 50)))
+            tasks.append(Task(test, demand, seconds, file=str(test // 50)))
         durations = [task.duration for task in tasks]
         simulation = support("simulation").Simulation(
             Capacity(1024, 1, (card,) * 64), tasks, durations, context=step, checks=False

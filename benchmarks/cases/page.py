@@ -13,7 +13,7 @@ from benchmarks import commands
 from benchmarks.harness import Bench, CaseFailed, Contender, Figure
 from benchmarks.suites import support
 from pytest_muster.history.recorder import History
-from pytest_muster.history.records import Attempt, Reading
+from pytest_muster.history.records import Attempt, UsageSample
 
 _WORKERS, _GPUS, _ONE_FAILS_IN = 16, 8, 50
 
@@ -83,5 +83,7 @@ def _record(folder: Path, count: int) -> None:
         clocks[lane] += seconds
     for step in range(int(4 * (max(clocks) - began))):
         gpus = {f"GPU {gpu}": (chance.randrange(2**36), 2**36) for gpu in range(_GPUS)}
-        history.record_reading(Reading(began + step / 4, "", _WORKERS, _WORKERS, (1, 2), gpus, ""))
+        history.record_usage(
+            UsageSample(began + step / 4, "", _WORKERS, _WORKERS, (1, 2), gpus, "")
+        )
     history.end_run(1, True)

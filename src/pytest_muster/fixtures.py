@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from pytest_muster.worker.gpu_fixture import GpuMemory
 
 
-def _seat(request: pytest.FixtureRequest) -> keys.Seat:
-    if keys.SEAT not in request.config.stash:
+def _seat(request: pytest.FixtureRequest) -> keys.RankInfo:
+    if keys.RANK_INFO not in request.config.stash:
         pytest.fail(
             f"the fixture {request.fixturename!r} needs a test marked @pytest.mark.ranks(N)",
             pytrace=False,
         )
-    return request.config.stash[keys.SEAT]
+    return request.config.stash[keys.RANK_INFO]
 
 
 @pytest.fixture(scope="session")
@@ -118,7 +118,7 @@ def record_metric(pytestconfig: pytest.Config) -> Callable[..., None]:
     return metrics_of(pytestconfig).record
 
 
-class MetricsLookout:
+class MetricsHook:
     """In every run, as a process that only receives reports never sees `record_metric` used."""
 
     def __init__(self, config: pytest.Config) -> None:

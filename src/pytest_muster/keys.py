@@ -18,7 +18,7 @@ SUITE_PROPERTIES = pytest.StashKey[dict[str, str]]()
 UNSTABLE = pytest.StashKey[str]()
 
 
-class Seat:
+class RankInfo:
     """This process's place in a gang."""
 
     def __init__(self, rank: int, world_size: int, shared_folder: Callable[[], Path]) -> None:
@@ -27,7 +27,7 @@ class Seat:
         self.shared_folder = shared_folder
 
 
-class Origin:
+class InitialState:
     """The state of the process before any conftest file changed it."""
 
     def __init__(self) -> None:
@@ -35,10 +35,10 @@ class Origin:
         self.path = list(sys.path)
 
 
-ORIGIN = pytest.StashKey[Origin]()
+INITIAL_STATE = pytest.StashKey[InitialState]()
 # What `muster_markers` says, once any test has had to ask.
-MAPPING = pytest.StashKey[Any]()
-SEAT = pytest.StashKey[Seat]()
+MARKER_ALIASES = pytest.StashKey[Any]()
+RANK_INFO = pytest.StashKey[RankInfo]()
 # Set in a worker that collects for itself, and so must not start workers of its own.
 IN_WORKER = pytest.StashKey[bool]()
 # The controller's history, and the attribute of a report that holds metrics.

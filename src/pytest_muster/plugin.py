@@ -37,7 +37,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     # As a wrapper, this comes before capture and coverage start, which a template must not inherit.
     # A conftest file may import the libraries that read the variables which these set.
-    early_config.stash[keys.ORIGIN] = keys.Origin()
+    early_config.stash[keys.INITIAL_STATE] = keys.InitialState()
     if options.is_set(early_config, "opt_in"):
         from pytest_muster.selection.opt_in import OptIns
 
@@ -75,8 +75,8 @@ def _skip_assertion_rewriting() -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
-    if keys.ORIGIN not in config.stash:
-        config.stash[keys.ORIGIN] = keys.Origin()
+    if keys.INITIAL_STATE not in config.stash:
+        config.stash[keys.INITIAL_STATE] = keys.InitialState()
         _take_control(config, is_late=True)
     if options.wants_controller(config):
         from pytest_muster.compat import xdist
@@ -88,7 +88,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 def pytest_configure(config: pytest.Config) -> None:
     plugins = config.pluginmanager
     plugins.register(fixtures)
-    plugins.register(fixtures.MetricsLookout(config))
+    plugins.register(fixtures.MetricsHook(config))
     selects = any(options.is_set(config, name) for name in options.SELECTION)
     markers, controlled = list(_MARKERS), options.wants_controller(config)
     if not (plugins.hasplugin("xdist") or plugins.hasplugin("xdist.plugin")):
@@ -127,17 +127,17 @@ def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
 
 
 def _mapping(config: pytest.Config) -> Any:
-    if keys.MAPPING not in config.stash:
+    if keys.MARKER_ALIASES not in config.stash:
         _skip_assertion_rewriting()
-        from pytest_muster.markers.aliases import Mapping
+        from pytest_muster.markers.aliases import MarkerAliases
 
-        config.stash[keys.MAPPING] = Mapping(config)
-    return config.stash[keys.MAPPING]
+        config.stash[keys.MARKER_ALIASES] = MarkerAliases(config)
+    return config.stash[keys.MARKER_ALIASES]
 
 
 def _may_ask(config: pytest.Config, nodes: Iterable[pytest.Item | pytest.Collector]) -> bool:
     """Whether any of these has a marker that means something to muster."""
-    return keys.MAPPING in config.stash or any(
+    return keys.MARKER_ALIASES in config.stash or any(
         mark.name in ("ranks", "needs") for node in nodes for mark in node.iter_markers()
     )
 
@@ -186,7 +186,7 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
         return result
     if config.hook.pytest_muster_needs.get_hookimpls() or _may_ask(config, session.items):
         _skip_assertion_rewriting()
-        from pytest_muster.controller.embedded import Embedded
+        from pytest_muster.controller.standalone import StandalonePlugin
 
-        config.pluginmanager.register(Embedded(session))
+        config.pluginmanager.register(StandalonePlugin(session))
     return result

@@ -10,9 +10,9 @@ from unittest import mock
 
 import pytest
 
-from pytest_muster.cluster.paths import Move, working_tree
-from pytest_muster.cluster.recruiting import Postbox
+from pytest_muster.cluster.ray_protocol import Sender
 from pytest_muster.cluster.relay import Relay
+from pytest_muster.cluster.tree import Move, working_tree
 from support.network import confine, skip_unless_confined
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
@@ -108,9 +108,9 @@ def test_only_whole_paths_are_moved():
 
 def test_offers_that_nobody_reads_hold_up_no_sender_and_keep_their_order():
     ours, theirs = multiprocessing.Pipe()
-    postbox = Postbox(theirs)
+    sender = Sender(theirs)
     for number in range(50):
-        postbox.send((number, bytes(100_000)), socket.socket(socket.AF_UNIX))
+        sender.send((number, bytes(100_000)), socket.socket(socket.AF_UNIX))
     for number in range(50):
         assert ours.recv()[0] == number
         os.close(recv_handle(ours))

@@ -1,6 +1,6 @@
 from unittest import mock
 
-from pytest_muster.controller import roster
+from pytest_muster.controller import nodes as roster
 from pytest_muster.scheduling.model import Task
 
 

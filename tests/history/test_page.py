@@ -3,14 +3,14 @@ from support.recording import as_typed
 
 READER = """
     from pytest_muster import keys
-    from pytest_muster.history.records import Reading
+    from pytest_muster.history.records import UsageSample
 
     def pytest_sessionstart(session):
         global history
         history = session.config.stash[keys.HISTORY]
 
     def pytest_runtest_logfinish():
-        history.record_reading(Reading(time.time(), "a", 2, 1, (5, 9), {"GPU 0": (3, 4)}, "lock"))
+        history.record_usage(UsageSample(time.time(), "a", 2, 1, (5, 9), {"GPU 0": (3, 4)}, "lock"))
 """
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_muster.history.recorder import History
-from pytest_muster.history.records import Attempt, Metric, Profile, Reading
+from pytest_muster.history.records import Attempt, Metric, Profile, UsageSample
 from pytest_muster.history.store.schema import MIGRATIONS
 from support.page import statuses
 from support.recording import open_history, passed, record_run, stored_metrics, stored_runs
@@ -42,7 +42,7 @@ def test_version_1_opens_and_can_be_carried_on(old):
     assert stored_metrics(old) == [Metric("speed", 1.5, "it/s", {"batch": 8}, 1003.0, *origin)]
     history.resume_run(run)
     history.record(passed("test_a.py::test_b"))
-    history.record_reading(Reading(time.time(), "", 2, 1, (5, 9), {}, ""))
+    history.record_usage(UsageSample(time.time(), "", 2, 1, (5, 9), {}, ""))
     history.end_run(0, True)
     (run,) = stored_runs(old)
     assert (len(run.attempts), len(run.loads), len(run.sittings)) == (3, 1, 2)

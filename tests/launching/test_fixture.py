@@ -85,7 +85,7 @@ def test_a_tests_own_timeout_ends_the_launch(suite):
     suite.write(
         # The time runs out once a rank is up, however long that takes.
         conftest="""
-        from pytest_muster.controller.crew import Crew
+        from pytest_muster.controller.gang import Crew
         check = Crew.check_deadline
         Crew.check_deadline = lambda *args: (ROOT / "up").exists() and check(*args)
         """,

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pytest_muster.history.records import Load, Sitting
+from pytest_muster.history.records import Segment, UsagePeriod
 from pytest_muster.reports.advice import account_of
 from pytest_muster.reports.timeline import timeline_of
 from support.recording import EPOCH, GIB, made_up_run, ran
@@ -20,7 +20,7 @@ def in_turn(count, seconds, worker="gw0", start=0, gap=0, **fields):
 def steady(seconds, busy, idle, reason="", used=70, node=""):
     use = used * GIB, 80 * GIB
     return [
-        Load(node, EPOCH + at, EPOCH + at + 1, busy, {reason: idle}, use, {"GPU 0": use})
+        UsagePeriod(node, EPOCH + at, EPOCH + at + 1, busy, {reason: idle}, use, {"GPU 0": use})
         for at in range(seconds)
     ]
 
@@ -155,13 +155,13 @@ def test_a_killed_run_is_not_advised_on_what_it_did_not_record():
 
 
 def test_the_pause_before_a_resume_is_not_part_of_the_run():
-    sittings = [Sitting(EPOCH, EPOCH, 1), Sitting(EPOCH + 5000, EPOCH + 5000, 1)]
+    sittings = [Segment(EPOCH, EPOCH, 1), Segment(EPOCH + 5000, EPOCH + 5000, 1)]
     tests = in_turn(5, 2) + in_turn(5, 2, start=5000)
     assert limit_of(tests, sittings=sittings)[:2] == ("tests", 20)
 
 
 def test_a_sitting_that_had_nothing_left_to_run_changes_no_advice():
-    sittings = [Sitting(EPOCH, EPOCH, 2), Sitting(EPOCH + 500, EPOCH + 501, 2)]
+    sittings = [Segment(EPOCH, EPOCH, 2), Segment(EPOCH + 500, EPOCH + 501, 2)]
     assert limit_of([ran("long", 0, 100)], sittings=sittings, length=501)[:2] == ("longest", 50)
 
 

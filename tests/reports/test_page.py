@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from selenium.webdriver import ActionChains, Keys
 
-from pytest_muster.history.records import LEAK, NODE, Finding, Load, Metric
+from pytest_muster.history.records import LEAK, NODE, Metric, RunNote, UsagePeriod
 from pytest_muster.reports.page import content
 from pytest_muster.reports.page.document import write_page
 from support.recording import EPOCH, GIB, made_up_run, ran
@@ -38,9 +38,10 @@ def usual_run():
         ran("t.py::beta", 7, 3, number=2),
     ]  # fmt: skip
     loads = [
-        Load("", EPOCH + 5 * n, EPOCH + 5 * n + 5, 10, {}, (GIB, 4 * GIB), gpus[n]) for n in (0, 1)
+        UsagePeriod("", EPOCH + 5 * n, EPOCH + 5 * n + 5, 10, {}, (GIB, 4 * GIB), gpus[n])
+        for n in (0, 1)
     ]
-    findings = [Finding("stale-waive", "w.txt:3: t.py::gone")]
+    findings = [RunNote("stale-waive", "w.txt:3: t.py::gone")]
     return made_up_run(attempts, loads=loads, findings=findings, exit_code=1)
 
 
@@ -68,8 +69,8 @@ def test_whatever_users_wrote_stays_text_and_nothing_is_requested(show, tmp_path
     properties = ((LEAK, HOSTILE), (HOSTILE, HOSTILE), (NODE, HOSTILE))
     run = made_up_run(
         [ran(HOSTILE, 0, 1, HOSTILE, "failed", properties=properties, **texts)],
-        loads=[Load(HOSTILE, EPOCH, EPOCH + 1, 1, {}, (1, 2), {HOSTILE: (1, 2)})],
-        findings=[Finding(kind, HOSTILE, HOSTILE) for kind in ("error", "stale-waive")],
+        loads=[UsagePeriod(HOSTILE, EPOCH, EPOCH + 1, 1, {}, (1, 2), {HOSTILE: (1, 2)})],
+        findings=[RunNote(kind, HOSTILE, HOSTILE) for kind in ("error", "stale-waive")],
         labels={HOSTILE: HOSTILE},
     )
     run = replace(run, settings=replace(run.settings, arguments=[HOSTILE], root=HOSTILE))
@@ -139,7 +140,9 @@ def test_lanes_and_charts_are_grouped_by_node(show):
         ran("gang", 0, 1, "gw0", ranks=2, properties=((NODE, "n10, n2"),)),
         ran("one", 1, 1, "gw1", properties=((NODE, "n2"),)),
     ]
-    page = show(made_up_run(attempts, loads=[Load("n2", EPOCH, EPOCH + 2, 2, {}, (1, 2), {})]))
+    page = show(
+        made_up_run(attempts, loads=[UsagePeriod("n2", EPOCH, EPOCH + 2, 2, {}, (1, 2), {})])
+    )
     assert page.texts(".node summary, .label > :first-child") == [
         "n2 1 lane", "gw1", "RAM", "n10 1 lane", "gw0",
     ]  # fmt: skip

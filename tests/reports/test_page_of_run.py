@@ -143,10 +143,10 @@ def test_tests_that_queue_for_a_gpu_are_seen_to(suite, page, tmp_path):
     suite.write(
         conftest="""
         from pytest_muster.history.recorder import History
-        def record_reading(history, reading, usual=History.record_reading):
+        def record_usage(history, reading, usual=History.record_usage):
             usual(history, reading)
             touch("read")
-        History.record_reading = record_reading
+        History.record_usage = record_usage
         """,
         test_it="""
         @pytest.mark.parametrize("n", range(3))

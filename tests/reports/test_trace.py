@@ -1,6 +1,6 @@
 import json
 
-from pytest_muster.history.records import NODE, Load
+from pytest_muster.history.records import NODE, UsagePeriod
 from pytest_muster.reports.trace import write_trace
 from support.recording import EPOCH, made_up_run, ran
 
@@ -48,7 +48,7 @@ def test_slices_of_a_lane_never_overlap(tmp_path):
 
 
 def test_memory_and_slots_are_counters(tmp_path):
-    load = Load("", EPOCH + 1, EPOCH + 3, 3, {}, (5, 9), {"GPU 0": (7, 8)})
+    load = UsagePeriod("", EPOCH + 1, EPOCH + 3, 3, {}, (5, 9), {"GPU 0": (7, 8)})
     events = trace_of(made_up_run([], loads=[load]), tmp_path)
     assert {e["name"]: (e["ts"], e["args"]) for e in events if e["ph"] == "C"} == {
         "RAM": (10**6, {"bytes": 5}),

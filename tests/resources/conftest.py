@@ -42,8 +42,8 @@ HELPERS = """
 """
 # Makes the file `sampled<test's number>` when the controller has a sample of a large peak.
 SAMPLE_SPY = """
-    from pytest_muster.controller.execution import Execution
-    add_sample = Execution.add_sample
+    from pytest_muster.controller.running_test import RunningTest
+    add_sample = RunningTest.add_sample
 
     def spy(execution, sample):
         add_sample(execution, sample)
@@ -51,7 +51,7 @@ SAMPLE_SPY = """
         if on_gpu or sample.descendant_memory >= 120_000_000:
             touch(f"sampled{sample.test}")
 
-    Execution.add_sample = spy
+    RunningTest.add_sample = spy
 """
 
 

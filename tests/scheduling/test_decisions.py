@@ -1,19 +1,19 @@
 from pytest_muster.scheduling.model import (
-    Berth,
     Capacity,
     Demand,
     Finish,
     GangEnded,
     Give,
-    Held,
     NextWanted,
+    Placement,
+    Retained,
     Shape,
     StartGang,
     Task,
     TaskFinished,
     TasksQueued,
 )
-from pytest_muster.scheduling.pool import Guesses
+from pytest_muster.scheduling.pool import GpuSizeEstimator
 from pytest_muster.scheduling.scheduler import Scheduler
 from support.simulation import Simulation
 
@@ -30,7 +30,7 @@ def test_one_test_starts_one_worker():
 
 
 def test_a_second_worker_starts_where_the_fewest_fixtures_are_shared():
-    tasks = [Task(test, bond=0 if test == 7 else 3) for test in range(10)]
+    tasks = [Task(test, shared_scopes=0 if test == 7 else 3) for test in range(10)]
     commands = Scheduler(Capacity(2, 1)).handle(TasksQueued(tasks))
     assert [command.tests for command in commands if isinstance(command, Give)] == [(0,), (7,)]
 
@@ -50,7 +50,7 @@ def test_a_dead_gang_keeps_its_memory_until_it_has_ended():
     scheduler.handle(TasksQueued([Task(0, on_gpu(8)), Task(1, on_gpu(8))]))
     assert scheduler.handle(TaskFinished(0, retire=True)) == [Finish(0)]
     assert scheduler.handle(GangEnded(0)) == [
-        StartGang(1, 0, on_gpu(8), (Berth(0, 1, (0,)),)),
+        StartGang(1, 0, on_gpu(8), (Placement(0, 1, (0,)),)),
         Give(1, (1,)),
     ]
 
@@ -59,9 +59,9 @@ def test_a_gang_is_retired_once_there_is_no_room_for_what_it_keeps():
     scheduler = Scheduler(Capacity(1, 100))
     scheduler.handle(TasksQueued([Task(test) for test in range(5)]))
     scheduler.handle(NextWanted(0, 0))
-    assert scheduler.handle(TaskFinished(0, 1, held=Held(60, 0, 60))) == []
+    assert scheduler.handle(TaskFinished(0, 1, held=Retained(60, 0, 60))) == []
     scheduler.handle(NextWanted(0, 1))
-    assert scheduler.handle(TaskFinished(0, 1, held=Held(120, 0, 120))) == [Finish(0, True)]
+    assert scheduler.handle(TaskFinished(0, 1, held=Retained(120, 0, 120))) == [Finish(0, True)]
 
 
 def test_a_single_process_gpu_takes_one_gang_however_small():
@@ -90,14 +90,14 @@ def test_one_slot_keeps_the_order():
 
 
 def test_dear_fixtures_are_rarely_built_twice():
-    tasks = [Task(n, neighbourhood=str(n // 25), bond=3 if n % 25 else 0) for n in range(200)]
+    tasks = [Task(n, file=str(n // 25), shared_scopes=3 if n % 25 else 0) for n in range(200)]
     setups = {str(file): 3.0 for file in range(8)}
     simulation = Simulation(Capacity(2, 1), tasks, [0.04] * 200, setups=setups).run()
     assert sum(simulation.builds.values()) == 8
 
 
 def test_guesses_start_at_a_whole_gpu_and_narrow():
-    guesses = Guesses(1600)
+    guesses = GpuSizeEstimator(1600)
     assert guesses.guess("a") == 1600
     for _ in range(30):
         guesses.observe("a", 200)
@@ -107,7 +107,7 @@ def test_guesses_start_at_a_whole_gpu_and_narrow():
 
 
 def test_guesses_fall_to_nothing_in_a_suite_that_uses_no_gpu():
-    guesses = Guesses(1600)
+    guesses = GpuSizeEstimator(1600)
     for file in "abcde":
         guesses.observe(file, 0)
     assert guesses.guess("f") == 0

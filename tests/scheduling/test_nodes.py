@@ -1,10 +1,10 @@
 import pytest
 
 from pytest_muster.scheduling.model import (
-    Berth,
     Capacity,
     Demand,
     NodeLost,
+    Placement,
     Shape,
     StartGang,
     Task,
@@ -18,9 +18,9 @@ def gang(ranks, gpus=0, may_span=True, **demand):
     return Demand(Shape(ranks, "gloo", gpus=gpus, may_span=may_span), **demand)
 
 
-def berths(demand, *nodes):
+def placements(demand, *nodes):
     start, _ = Scheduler(*nodes).handle(TasksQueued([Task(0, demand)]))
-    return start.berths
+    return start.placements
 
 
 @pytest.mark.parametrize(
@@ -35,25 +35,25 @@ def berths(demand, *nodes):
     ],
 )
 def test_a_gang_spans_nodes_only_if_it_must_and_evenly_if_it_can(slots, ranks, expected):
-    found = berths(gang(ranks), *(Capacity(count, 1) for count in slots))
-    assert [berth.ranks for berth in found] == expected
+    found = placements(gang(ranks), *(Capacity(count, 1) for count in slots))
+    assert [placement.ranks for placement in found] == expected
 
 
 def test_a_gang_that_cannot_span_crowds_the_largest_node():
-    assert berths(gang(4, may_span=False), Capacity(1, 1), Capacity(2, 1)) == (Berth(1, 4),)
+    assert placements(gang(4, may_span=False), Capacity(1, 1), Capacity(2, 1)) == (Placement(1, 4),)
 
 
 def test_gpus_and_ram_make_a_gang_span_and_each_node_numbers_its_own_devices():
     node = Capacity(8, 100, (16, 16))
-    spread = Berth(0, 2, (0, 1)), Berth(1, 2, (0, 1))
-    assert berths(gang(4, gpus=4, gpu_memory=8), node, node) == spread
-    assert berths(gang(2, memory=150), node, node) == (Berth(0, 1), Berth(1, 1))
+    spread = Placement(0, 2, (0, 1)), Placement(1, 2, (0, 1))
+    assert placements(gang(4, gpus=4, gpu_memory=8), node, node) == spread
+    assert placements(gang(2, memory=150), node, node) == (Placement(0, 1), Placement(1, 1))
 
 
 def test_a_gang_that_fits_on_a_node_waits_for_one_and_is_not_starved():
     tasks = [Task(0), Task(1, gang(2), grouped=True), *map(Task, range(2, 100))]
     simulation = Simulation([Capacity(2, 1)] * 2, tasks, [1] * 100).run()
-    assert all(len(worker.start.berths) == 1 for worker in simulation.everyone)
+    assert all(len(worker.start.placements) == 1 for worker in simulation.everyone)
     assert simulation.began[1] < 3
 
 
@@ -61,7 +61,7 @@ def test_a_lock_holds_across_nodes_and_an_exclusive_test_takes_one_node():
     def started(demand):
         scheduler = Scheduler(Capacity(2, 1), Capacity(2, 1))
         commands = scheduler.handle(TasksQueued([Task(test, demand) for test in range(4)]))
-        return [each.berths[0].node for each in commands if isinstance(each, StartGang)]
+        return [each.placements[0].node for each in commands if isinstance(each, StartGang)]
 
     assert started(Demand(locks=frozenset("a"))) == [0]
     assert started(Demand(Shape(exclusive=True))) == [0, 1]

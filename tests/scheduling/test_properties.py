@@ -49,7 +49,7 @@ def runs(draw, most_nodes=3):
     tasks, durations = [], []
     for test in range(draw(st.integers(1, 80))):
         durations.append(randomness.choice([0.0002, 0.0002, 0.01, 1, 20]))
-        task = Task(test, randomness.choice(kinds), neighbourhood=str(test // 9))
+        task = Task(test, randomness.choice(kinds), file=str(test // 9))
         task.duration = randomness.choice([0, durations[-1]])
         task.grouped = test > 0 and randomness.random() < 0.2
         task.isolation = test if randomness.random() < 0.1 else None

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_muster.history.recorder import History
-from pytest_muster.history.records import Attempt, Process, Run, Settings, Sitting
+from pytest_muster.history.records import Attempt, Process, Run, RunSettings, Segment
 from pytest_muster.history.store import metrics, runs
 from pytest_muster.history.store.database import transaction
 
@@ -46,9 +46,9 @@ def made_up_run(attempts, *, slots=2, collection=0, length=None, start_mode="for
         "id": 1, "uid": "", "started": EPOCH + collection, "heartbeat": None, "exit_code": 0,
         "ended": ended if length is None else EPOCH + length, "finished": True, "commit": None,
         "labels": {}, "process": Process("ci", 1, 0), "running": [], "attempts": attempts,
-        "settings": Settings("/suite", "/suite", [], "", start_mode, slots, {}, {}),
+        "settings": RunSettings("/suite", "/suite", [], "", start_mode, slots, {}, {}),
         "tests": list(dict.fromkeys(each.test for each in attempts)),
-        "sittings": [Sitting(EPOCH, EPOCH + collection, slots)],
+        "sittings": [Segment(EPOCH, EPOCH + collection, slots)],
     }  # fmt: skip
     return Run(**usual | fields)
 

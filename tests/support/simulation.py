@@ -84,7 +84,9 @@ class Simulation:
     def lose(self, moment, node):
         def step():
             self.lost.add(node)
-            doomed = [w for w in self.workers.values() if node in [b.node for b in w.start.berths]]
+            doomed = [
+                w for w in self.workers.values() if node in [b.node for b in w.start.placements]
+            ]
             for worker in doomed:
                 if worker.running is not None:
                     self.runs[worker.running] -= 1
@@ -115,8 +117,10 @@ class Simulation:
             return None
         if isinstance(command, model.Suspected):
             self.suspected.append(command.task.test)
-            return model.TasksQueued([replace(command.task, grouped=False, then=None)], self.now)
-        if isinstance(command, model.Stranded):
+            return model.TasksQueued(
+                [replace(command.task, grouped=False, continuation=None)], self.now
+            )
+        if isinstance(command, model.Unplaceable):
             self.stranded += [task.test for task in command.tasks]
             return None
         worker = self.workers[command.gang]
@@ -176,8 +180,8 @@ class Simulation:
             worker.history.append(None)
             self._become_idle(worker)
         else:
-            place, last = self.tasks[ticket].neighbourhood, (worker.history or [None])[-1]
-            is_new = last is None or self.tasks[last].neighbourhood != place
+            place, last = self.tasks[ticket].file, (worker.history or [None])[-1]
+            is_new = last is None or self.tasks[last].file != place
             self.builds[place] += is_new
             worker.setup = self.setups.get(place, 0.0) * is_new
             worker.state, worker.running = "testing", ticket
@@ -209,7 +213,7 @@ class Simulation:
         self.ended[test] = self.now
         held = None
         if self.context and self.tasks[test].demand.gpu_memory and not (worker.held or retire):
-            worker.held, held = self.context, model.Held(gpu_memory=self.context)
+            worker.held, held = self.context, model.Retained(gpu_memory=self.context)
         duration = self.now - self.began[test]
         self._tell(
             model.TaskFinished(worker.start.gang, duration, worker.setup, 0, held, retire, self.now)
@@ -217,20 +221,20 @@ class Simulation:
 
     def _check(self):
         slots, memory, on_gpu, locks = Counter(), Counter(), Counter(), Counter()
-        lanes = [worker.start.lane for worker in self.workers.values()]
+        lanes = [worker.start.worker_index for worker in self.workers.values()]
         assert len(set(lanes)) == len(lanes)
-        assert all(0 <= lane < self.slots for lane in lanes)
-        gangs = Counter(b.node for worker in self.workers.values() for b in worker.start.berths)
+        assert all(0 <= worker_index < self.slots for worker_index in lanes)
+        gangs = Counter(b.node for worker in self.workers.values() for b in worker.start.placements)
         assert not self.lost & gangs.keys()
         for worker in self.workers.values():
-            size, berths = 0, worker.start.berths
+            size, placements = 0, worker.start.placements
             if worker.running is not None:
                 demand = self.tasks[worker.running].demand
                 assert demand.shape == worker.start.demand.shape
-                assert sum(berth.ranks for berth in berths) == demand.shape.ranks
-                assert len({berth.node for berth in berths}) == len(berths)
-                assert len(berths) == 1 or demand.shape.may_span
-                for node, ranks, devices in berths:
+                assert sum(placement.ranks for placement in placements) == demand.shape.ranks
+                assert len({placement.node for placement in placements}) == len(placements)
+                assert len(placements) == 1 or demand.shape.may_span
+                for node, ranks, devices in placements:
                     part = portion(demand, ranks)
                     assert len(set(devices)) == part.shape.gpus
                     assert not demand.shape.exclusive or gangs[node] == 1
@@ -238,7 +242,7 @@ class Simulation:
                     memory[node] += part.memory
                 locks.update(demand.locks)
                 size = demand.gpu_memory or 0
-            for node, _, devices in berths:
+            for node, _, devices in placements:
                 on_gpu.update({(node, device): max(size, worker.held) for device in devices})
         assert all(taken <= self.nodes[node].slots for node, taken in slots.items())
         assert all(taken <= self.nodes[node].memory for node, taken in memory.items())

@@ -8,7 +8,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from pytest_muster.cluster.recruiting import Wanted
+from pytest_muster.cluster.ray_protocol import NodeRequest
 from pytest_muster.frameworks import ray_head
 
 _TO_ANSWER = 5.0
@@ -18,7 +18,7 @@ class UnreachableError(Exception):
     pass
 
 
-def connect(wanted: Wanted, folder: str) -> None:
+def connect(wanted: NodeRequest, folder: str) -> None:
     options: dict[str, Any] = {
         "runtime_env": _runtime_env(wanted, folder),
         "logging_level": logging.ERROR,
@@ -48,7 +48,7 @@ def _running_cluster() -> str:
         ) from None
 
 
-def _runtime_env(wanted: Wanted, folder: str) -> dict[str, object]:
+def _runtime_env(wanted: NodeRequest, folder: str) -> dict[str, object]:
     if wanted.shipped is None:
         return {}
     os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"  # `ray job submit` has a working_dir too

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pytest_muster.cluster.recruiting import Offer
+from pytest_muster.cluster.ray_protocol import NodeOffer
 from pytest_muster.protocol.spec import Invocation
-from pytest_muster.startup.preloading import Order
+from pytest_muster.startup.preloading import ImportList
 
 
 class Input(NamedTuple):
@@ -17,10 +17,10 @@ class Input(NamedTuple):
     content: bytes
 
 
-class Briefing(NamedTuple):
+class NodeConfig(NamedTuple):
     """The run, as the controller's machine has it. A node turns the paths into its own."""
 
-    offer: Offer
+    offer: NodeOffer
     tree: str
     aliases: list[str]  # its other paths, through symbolic links
     folder: str  # where pytest was started
@@ -28,7 +28,7 @@ class Briefing(NamedTuple):
     import_path: list[str]
     invocation: Invocation
     inputs: list[Input]
-    libraries: Order  # to import ahead
+    libraries: ImportList  # to import ahead
     hash_seed: str
 
 
@@ -38,7 +38,7 @@ class Failed(NamedTuple):
     reason: str
 
 
-class Batch(NamedTuple):
+class EventBatch(NamedTuple):
     sent: float  # by the node's monotonic clock
     news: list[tuple[int, int, object]]
 

@@ -12,21 +12,21 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_muster.cluster.messages import Batch, Briefing, Coverage, Failed
-from pytest_muster.cluster.workplace import Workplace
+from pytest_muster.cluster.messages import Coverage, EventBatch, Failed, NodeConfig
+from pytest_muster.cluster.tree import RemoteTree
 from pytest_muster.compat import coverage
 from pytest_muster.machine import limits
 from pytest_muster.machine.gpus import GpuError, open_driver
 from pytest_muster.node import orders
-from pytest_muster.node.agent import Station
-from pytest_muster.node.host import survey
+from pytest_muster.node.agent import NodeAgent
+from pytest_muster.node.host import detect_host
 from pytest_muster.node.orders import News
 from pytest_muster.node.templates import Templates
 from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.supervisor import PARENT_FOLDER, Supervisor
 from pytest_muster.protocol import messages
-from pytest_muster.protocol.spec import Source
+from pytest_muster.protocol.spec import StartRecipe
 from pytest_muster.util.clock import monotonic
 
 _LEVEL_EVERY = 1.0  # it is also the sign of life
@@ -54,9 +54,9 @@ def main(descriptor: int) -> None:
         supervisor.close()
 
 
-def _serve(channel: Channel, briefing: Briefing, supervisor: Supervisor) -> Failed | None:
+def _serve(channel: Channel, node_config: NodeConfig, supervisor: Supervisor) -> Failed | None:
     try:
-        Node(channel, briefing, supervisor).serve()
+        Node(channel, node_config, supervisor).serve()
     except (OSError, GpuError) as error:
         return Failed(str(error))
     except Exception:
@@ -65,53 +65,55 @@ def _serve(channel: Channel, briefing: Briefing, supervisor: Supervisor) -> Fail
 
 
 class Node:
-    def __init__(self, channel: Channel, briefing: Briefing, supervisor: Supervisor) -> None:
+    def __init__(self, channel: Channel, node_config: NodeConfig, supervisor: Supervisor) -> None:
         self._channel = channel
         self._scratch = supervisor.folder
-        self._place = place = Workplace(briefing, self._scratch)
+        self._place = place = RemoteTree(node_config, self._scratch)
         self._coverage: dict[int, Path] = {}  # the folder for each gang's data
         self._struck: dict[int, float] = {}  # when each such gang's end may be told
         self._ended: list[News] = []
-        templates = Templates(supervisor, place.origin, place.folder, briefing.hash_seed)
-        templates.get(Source("preload", place.inwards(briefing.libraries)))
-        name, address, slots, share, _ = briefing.offer
+        templates = Templates(supervisor, place.origin, place.folder, node_config.hash_seed)
+        templates.get(StartRecipe("preload", place.to_node(node_config.libraries)))
+        name, address, slots, share, _ = node_config.offer
         driver, memory = open_driver(os.environ), limits.memory()
-        host = survey(driver, slots, slots, min(share or memory.total, memory.total))
+        host = detect_host(driver, slots, slots, min(share or memory.total, memory.total))
         capacity = host.capacity._replace(memory=min(host.memory, memory.available))
         host = host._replace(capacity=capacity, name=name, address=address)
-        self._station = Station(host, driver, templates, lambda: place.invocation, _LEVEL_EVERY)
+        self._station = NodeAgent(host, driver, templates, lambda: place.invocation, _LEVEL_EVERY)
         supervisor.wake_for(channel)
         channel.send(host)
 
     def serve(self) -> None:
         while not self._channel.ended:
             if news := list(self._gather()):
-                self._channel.send(Batch(monotonic(), news))
+                self._channel.send(EventBatch(monotonic(), news))
             for gang, order in self._channel.drain():
-                if isinstance(order, orders.Start):
+                if isinstance(order, orders.StartRanks):
                     order = self._localise(gang, order)
                 self._station.obey(gang, order)
 
-    def _localise(self, gang: int, start: orders.Start) -> orders.Start:
-        inwards, assignment = self._place.inwards, start.assignment
-        assignment.files = inwards(assignment.files)
-        assignment.inert_files = inwards(assignment.inert_files)
-        assignment.environment = inwards(assignment.environment)
-        assignment.workerinputs = inwards(assignment.workerinputs)
-        if assignment.base_temp:
+    def _localise(self, gang: int, start: orders.StartRanks) -> orders.StartRanks:
+        to_node, spec = self._place.to_node, start.spec
+        spec.files = to_node(spec.files)
+        spec.inert_files = to_node(spec.inert_files)
+        spec.environment = to_node(spec.environment)
+        spec.workerinputs = to_node(spec.workerinputs)
+        if spec.base_temp:
             (self._scratch / "tmp").mkdir(exist_ok=True)
-            assignment.base_temp = self._scratch / "tmp" / assignment.base_temp.name
-        if coverage.is_wanted(assignment.workerinputs[0]):
+            spec.base_temp = self._scratch / "tmp" / spec.base_temp.name
+        if coverage.is_wanted(spec.workerinputs[0]):
             folder = self._coverage[gang] = Path(tempfile.mkdtemp(dir=self._scratch))
-            assignment.environment |= coverage.measure_into(folder, assignment.workerinputs)
-        return orders.Start(inwards(start.source), assignment)
+            spec.environment |= coverage.measure_into(folder, spec.workerinputs)
+        return orders.StartRanks(to_node(start.recipe), spec)
 
     def _gather(self) -> Iterator[News]:
         for gang, rank, message in self._station.poll():
-            if isinstance(message, orders.Remains) and message.was_struck:
+            if isinstance(message, orders.ExitEvidence) and message.killed_externally:
                 self._struck[gang] = monotonic() + _TO_SEE_IF_THE_NODE_DIES
             news = gang, rank, self._for_the_controller(message)
-            if isinstance(message, orders.Left):  # on hearing this, the controller judges a death
+            if isinstance(
+                message, orders.GangExited
+            ):  # on hearing this, the controller judges a death
                 self._ended.append(news)
                 yield from self._coverage_of(gang)
             else:
@@ -123,18 +125,20 @@ class Node:
 
     def _coverage_of(self, gang: int) -> Iterator[News]:
         if folder := self._coverage.pop(gang, None):
-            if data := coverage.gather(folder, self._place.outwards):
+            if data := coverage.gather(folder, self._place.to_controller):
                 yield orders.NO_GANG, 0, Coverage(data)
             shutil.rmtree(folder)
 
     def _for_the_controller(self, message: object) -> object:
         """With paths that the user can open."""
-        outwards = self._place.outwards
+        to_controller = self._place.to_controller
         if isinstance(message, messages.Phase | messages.Done):
             for report in message.reports:
-                report["longrepr"] = outwards(report.get("longrepr"))
+                report["longrepr"] = to_controller(report.get("longrepr"))
             if isinstance(message, messages.Done):
-                message.warnings = outwards(message.warnings)
+                message.warnings = to_controller(message.warnings)
             return message
-        has_paths = orders.Remains | orders.Left | messages.Finished | messages.OtherTests
-        return outwards(message) if isinstance(message, has_paths) else message
+        has_paths = (
+            orders.ExitEvidence | orders.GangExited | messages.Finished | messages.OtherTests
+        )
+        return to_controller(message) if isinstance(message, has_paths) else message

@@ -14,7 +14,14 @@ from typing import Any
 
 from pytest_muster.cluster import actor
 from pytest_muster.cluster.connection import UnreachableError, connect
-from pytest_muster.cluster.recruiting import Offer, Postbox, Surveyed, Unfit, Unreachable, Wanted
+from pytest_muster.cluster.ray_protocol import (
+    NodeOffer,
+    NodeRejected,
+    NodeRequest,
+    ScanDone,
+    Sender,
+    Unreachable,
+)
 from pytest_muster.processes.service import call_owner
 
 _LOOK_EVERY = 1.0
@@ -26,7 +33,7 @@ _MOST_AT_ONCE = 1 << 22
 
 def main(folder: str) -> None:
     owner = call_owner(folder)
-    wanted: Wanted = owner.recv()
+    wanted: NodeRequest = owner.recv()
     owner.send(None)  # so that the controller collects while this connects
     os.chdir(folder)  # Ray puts a driver's folder on its workers' import path
     try:
@@ -44,10 +51,10 @@ def main(folder: str) -> None:
 
 
 class Relay:
-    def __init__(self, ray: Any, owner: Connection, wanted: Wanted) -> None:
+    def __init__(self, ray: Any, owner: Connection, wanted: NodeRequest) -> None:
         self._ray = ray
         self._owner = owner
-        self._postbox = Postbox(owner)
+        self._sender = Sender(owner)
         self._wanted = wanted
         self._versions = actor.versions()
         self._visits: dict[str, asyncio.Task[None]] = {}  # by node id
@@ -80,7 +87,7 @@ class Relay:
         while first := first & self._starting:
             await asyncio.sleep(0.01)
         whole = await asyncio.to_thread(self._ray.cluster_resources)
-        self._postbox.send(Surveyed(int(whole.get("GPU", 0))))
+        self._sender.send(ScanDone(int(whole.get("GPU", 0))))
 
     async def _keep_looking(self) -> None:
         while True:
@@ -174,7 +181,7 @@ class Relay:
         ours, theirs = socket.socketpair()
         shipped = self._wanted.shipped and folder
         address, memory = node["NodeManagerAddress"], share.get("memory", 0)
-        self._postbox.send(Offer(name, address, share["CPU"], memory, shipped), theirs)
+        self._sender.send(NodeOffer(name, address, share["CPU"], memory, shipped), theirs)
         self._starting.discard(node_id)
         self._serving.add(node_id)
         await self._carry(node_id, handle, ours, greeting)
@@ -183,7 +190,7 @@ class Relay:
         # No limit on what is read ahead, or the controller and a node could wait for each other.
         reader, writer = await asyncio.open_unix_connection(sock=end, limit=1 << 40)
 
-        async def outwards() -> None:
+        async def to_controller() -> None:
             # A node that has missed an order must count as lost, though its news may still come.
             with contextlib.closing(writer), contextlib.suppress(self._ray.exceptions.RayError):
                 with contextlib.suppress(ConnectionError):
@@ -192,7 +199,7 @@ class Relay:
                 self._shunned.add(node_id)
                 await handle.write.remote(b"")
 
-        sending = asyncio.create_task(outwards())
+        sending = asyncio.create_task(to_controller())
         try:
             while data and (node_id in self._shunned or not sending.done()):
                 if not writer.is_closing():
@@ -206,7 +213,7 @@ class Relay:
 
     def _refuse(self, node_id: str, name: str, reason: str) -> None:
         self._shunned.add(node_id)
-        self._postbox.send(Unfit(name, reason))
+        self._sender.send(NodeRejected(name, reason))
 
 
 def _own_name(node: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ def is_timing(config: pytest.Config) -> bool:
     return bool(session and not session.disabled and not session.skip)
 
 
-class Sender:
+class BenchmarkSender:
     """A worker's plugin."""
 
     @pytest.hookimpl(wrapper=True)

@@ -53,7 +53,7 @@ def detach_report_writers(config: pytest.Config) -> None:
             config.pluginmanager.unregister(plugin)
 
 
-class Node:
+class NodeStub:
     """Stands in for xdist's view of one worker process, in hooks and on reports."""
 
     _workerinfocache = ""  # or pytest heads each failure with a line about the platform

@@ -9,13 +9,13 @@ from typing import Any
 import pytest
 
 from pytest_muster import keys
-from pytest_muster.history.records import Finding
+from pytest_muster.history.records import RunNote
 
 
-def record_findings(config: pytest.Config, findings: Iterable[Finding]) -> None:
+def record_notes(config: pytest.Config, findings: Iterable[RunNote]) -> None:
     """Does nothing in a worker, or in a run without a controller."""
     if keys.HISTORY in config.stash and not hasattr(config, "workerinput"):
-        config.stash[keys.HISTORY].record_findings(findings)
+        config.stash[keys.HISTORY].record_notes(findings)
 
 
 def at_exit(session: pytest.Session, use: Callable[[int], None]) -> None:
@@ -43,8 +43,8 @@ class Errors:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             kind: Any = "aftermath" if getattr(report, "is_aftermath", False) else "error"
-            error = Finding(kind, report.nodeid or "collection", report.longreprtext)
-            record_findings(self._config, [error])
+            error = RunNote(kind, report.nodeid or "collection", report.longreprtext)
+            record_notes(self._config, [error])
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not hasattr(self._config, "workerinput"):

@@ -8,15 +8,15 @@ import pytest
 
 from pytest_muster.compat.pytest_internals import first_line_of_failure
 from pytest_muster.config.ids import bare_id
-from pytest_muster.controller.evidence import Explained
-from pytest_muster.controller.execution import Execution
+from pytest_muster.controller.evidence import FailureRepr
 from pytest_muster.controller.reports import Reports, make_report, outcome_of
+from pytest_muster.controller.running_test import RunningTest
 from pytest_muster.controller.verdicts import Verdict
 from pytest_muster.history import sections
 from pytest_muster.history.records import Attempt
 
 
-def attempt_of(item: pytest.Item, verdict: Verdict, execution: Execution | None) -> Attempt:
+def attempt_of(item: pytest.Item, verdict: Verdict, execution: RunningTest | None) -> Attempt:
     reports = verdict.reports
     outcome, decisive = outcome_of(reports)
     attempt = Attempt(bare_id(item), outcome, cause=verdict.cause, started=reports[0].start)
@@ -39,7 +39,7 @@ def attempt_of(item: pytest.Item, verdict: Verdict, execution: Execution | None)
     return attempt
 
 
-def _output(reports: Reports, execution: Execution | None) -> str:
+def _output(reports: Reports, execution: RunningTest | None) -> str:
     """Other ranks' sections name their rank already, and those of the deciding one get it here."""
     runs = execution.ranks if execution and len(execution.ranks) > 1 else []
     lead = next((f" (rank {run.rank})" for run in runs if reports[0] in run.reports), "")
@@ -59,7 +59,7 @@ def _account(report: pytest.TestReport) -> tuple[str, str]:
     return first_line_of_failure(report), str(report.longrepr)
 
 
-def _note_lack_of_memory(attempt: Attempt, execution: Execution) -> None:
+def _note_lack_of_memory(attempt: Attempt, execution: RunningTest) -> None:
     dones = [run.done for run in execution.ranks if run.done]
     if execution.out_of_memory_kill or any(done.ran_out_of for done in dones):
         # What earlier tests left in its own process is sharing too.
@@ -73,7 +73,9 @@ def reports_of(item: pytest.Item, attempt: Attempt) -> Reports:
     match attempt.outcome:
         case "failed" | "error":
             headline = attempt.message or attempt.outcome
-            longrepr: object = Explained(headline, None, [("in the earlier run", attempt.details)])
+            longrepr: object = FailureRepr(
+                headline, None, [("in the earlier run", attempt.details)]
+            )
             when, outcome = "call" if attempt.outcome == "failed" else "setup", "failed"
         case "skipped" | "xfailed":
             longrepr = (path, (line or 0) + 1, f"Skipped: {attempt.message}")

@@ -20,7 +20,7 @@ _THREAD = re.compile(
 )
 
 
-class Explained(TerminalRepr):
+class FailureRepr(TerminalRepr):
     """A report's `longrepr`: a headline, then pytest's own account if any, then evidence."""
 
     def __init__(self, headline: str, inner: Any = None, sections: Iterable[tuple[str, str]] = ()):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_muster.controller.evidence import Explained, by_text
-from pytest_muster.controller.execution import Execution, RankRun
+from pytest_muster.controller.evidence import FailureRepr, by_text
 from pytest_muster.controller.reports import (
     Reports,
     describe_death,
@@ -15,10 +14,11 @@ from pytest_muster.controller.reports import (
     keep_one_failure,
     skip_reason,
 )
-from pytest_muster.frameworks.failures import sounds_like_echo
+from pytest_muster.controller.running_test import RankState, RunningTest
+from pytest_muster.frameworks.failures import looks_secondary
 
 
-def judge_gang(item: pytest.Item, execution: Execution) -> tuple[Reports, bool]:
+def judge_gang(item: pytest.Item, execution: RunningTest) -> tuple[Reports, bool]:
     """The reports, and whether a crash decided them."""
     runs = execution.ranks
     culprits = sorted(filter(_failed_by_itself, runs), key=_blame_order)
@@ -39,15 +39,15 @@ def judge_gang(item: pytest.Item, execution: Execution) -> tuple[Reports, bool]:
     return lead.reports, False
 
 
-def _failed_by_itself(run: RankRun) -> bool:
+def _failed_by_itself(run: RankState) -> bool:
     if run.raised:
         return not run.raised.was_interrupted
     return run.has_crashed or (not run.answered and first_failure(run.reports) is not None)
 
 
-def _blame_order(run: RankRun) -> tuple[int, float]:
+def _blame_order(run: RankState) -> tuple[int, float]:
     if run.raised:
-        return int(run.raised.is_echo) * 2, run.raised.at
+        return int(run.raised.is_secondary) * 2, run.raised.at
     if run.has_crashed:
         return 0, run.died_at
     failure = first_failure(run.reports)
@@ -56,7 +56,7 @@ def _blame_order(run: RankRun) -> tuple[int, float]:
     return 3 if "[XPASS(strict)]" in failure.longreprtext[:20] else 1, failure.stop
 
 
-def _gang_failure(item: pytest.Item, execution: Execution, culprits: list[RankRun]) -> Reports:
+def _gang_failure(item: pytest.Item, execution: RunningTest, culprits: list[RankState]) -> Reports:
     lead, *others = culprits
     runs, failure = execution.ranks, first_failure(lead.reports)
     if failure and failure.skipped and not lead.has_crashed:
@@ -68,7 +68,7 @@ def _gang_failure(item: pytest.Item, execution: Execution, culprits: list[RankRu
         failure = first_failure(report for report in lead.reports if report.failed)
         others = [run for run in culprits if run is not lead]
 
-    echoes = [run for run in others if run.raised and run.raised.is_echo]
+    echoes = [run for run in others if run.raised and run.raised.is_secondary]
     stopped = [run for run in runs if run.stopped and run not in culprits] + echoes
     fates = {run.rank: "stopped" for run in stopped}
     accounts = {}
@@ -91,15 +91,15 @@ def _gang_failure(item: pytest.Item, execution: Execution, culprits: list[RankRu
     headline += f" ({aftermath})" if aftermath else ""
     add_output_of_others(lead, runs)
     if failure and failure.failed and lead.done:
-        failure.longrepr = Explained(headline, failure.longrepr, sections)
+        failure.longrepr = FailureRepr(headline, failure.longrepr, sections)
         keep_one_failure(lead.reports)
         return lead.reports
     return fail_in(item, execution, lead, headline, sections)
 
 
-def _has_real_failure(run: RankRun) -> bool:
+def _has_real_failure(run: RankState) -> bool:
     texts = [report.longreprtext for report in run.reports if report.failed]
-    consequences = (text.startswith("[XPASS(strict)]") or sounds_like_echo(text) for text in texts)
+    consequences = (text.startswith("[XPASS(strict)]") or looks_secondary(text) for text in texts)
     return run.has_crashed or not all(consequences)
 
 
@@ -107,7 +107,7 @@ def _gist(report: pytest.TestReport) -> str:
     return str(getattr(report.longrepr, "reprcrash", report.longrepr))
 
 
-def add_output_of_others(lead: RankRun, runs: list[RankRun]) -> None:
+def add_output_of_others(lead: RankState, runs: list[RankState]) -> None:
     if not lead.reports:
         return
     others = [run for run in runs if run is not lead and run.reports]

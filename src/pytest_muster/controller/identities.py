@@ -14,7 +14,7 @@ from pytest_muster.compat import pytest_internals, xdist
 
 class Identity(NamedTuple):
     variables: dict[str, str]
-    views: list[xdist.Node]  # one for each rank
+    views: list[xdist.NodeStub]  # one for each rank
     base_temp: Path | None
 
 
@@ -24,22 +24,25 @@ class Identities:
         self._outer = getattr(config, "workerinput", None)  # of the xdist worker that we are in
         self.run_id = self._outer["testrunuid"] if self._outer else uuid.uuid4().hex
         self._generations: Counter[str] = Counter()
-        self._early: dict[int, xdist.Node] = {}
+        self._early: dict[int, xdist.NodeStub] = {}
 
-    def for_early_worker(self, lane: int, slots: int) -> Identity:
-        identity = self.next(lane, slots, 1)
-        self._early[lane] = identity.views[0]
+    def for_early_worker(self, worker_index: int, slots: int) -> Identity:
+        identity = self.next(worker_index, slots, 1)
+        self._early[worker_index] = identity.views[0]
         return identity
 
-    def next(self, lane: int, slots: int, ranks: int) -> Identity:
+    def next(self, worker_index: int, slots: int, ranks: int) -> Identity:
         # Plugins hear of an early worker once, and it keeps what they have sent it.
-        views = [self._early.pop(lane)] if lane in self._early else []
+        views = [self._early.pop(worker_index)] if worker_index in self._early else []
         if self._outer:  # These are numbers that no xdist worker has.
             outer = self._outer["workercount"]
-            lane, slots = int(self._outer["workerid"][2:]) + outer * (lane + 1), outer * (slots + 1)
-        name = f"gw{lane}"
+            worker_index, slots = (
+                int(self._outer["workerid"][2:]) + outer * (worker_index + 1),
+                outer * (slots + 1),
+            )
+        name = f"gw{worker_index}"
         views += [
-            xdist.Node(self._config, name, slots, self.run_id) for _ in range(len(views), ranks)
+            xdist.NodeStub(self._config, name, slots, self.run_id) for _ in range(len(views), ranks)
         ]
         variables = dict(zip(xdist.IDENTITY, (name, str(slots), self.run_id), strict=True))
         return Identity(variables, views, self._new_base_temp(name))

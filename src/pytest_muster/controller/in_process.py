@@ -14,10 +14,10 @@ import pytest
 
 from pytest_muster.compat import pytest_internals, xdist
 from pytest_muster.config.ids import bare_id
-from pytest_muster.controller.embedded import Embedded
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.reports import Reports
 from pytest_muster.controller.results import Results
+from pytest_muster.controller.standalone import StandalonePlugin
 from pytest_muster.history.recorder import History
 
 
@@ -39,7 +39,7 @@ class InProcess:
         session, config = self._session, self._session.config
         gc.unfreeze()
         xdist.stop_posing(config)
-        self._embedded = Embedded(session)
+        self._embedded = StandalonePlugin(session)
         for plugin in self, self._embedded:
             config.pluginmanager.register(plugin)
         tests = sorted(self._results.awaited)

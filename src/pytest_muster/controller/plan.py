@@ -25,7 +25,7 @@ from pytest_muster.startup.rules import missing_framework
 _NO_PROFILE = Profile(0.0, 0.0, None, None)
 
 
-class Refusal(NamedTuple):
+class NotRunnable(NamedTuple):
     """Why a test is not run at all."""
 
     reason: str
@@ -33,17 +33,19 @@ class Refusal(NamedTuple):
     is_unmet: bool = False
 
 
-def refusal(item: pytest.Item, request: Request, sizer: Sizer, fails: bool) -> Refusal | None:
+def why_not_runnable(
+    item: pytest.Item, request: Request, sizer: Sizer, fails: bool
+) -> NotRunnable | None:
     if request is NOTHING:
         return None
     unmet, missing = sizer.unmet(request), missing_framework(request.backend)
     if not (unmet or missing):
         return None
     if (reason := pytest_internals.skip_reason(item)) is not None:
-        return Refusal(reason, is_error=False)
+        return NotRunnable(reason, is_error=False)
     if unmet:
-        return Refusal(f"{item.nodeid} {unmet}" if fails else unmet, fails, is_unmet=True)
-    return Refusal(f"{item.nodeid}: {missing}", is_error=True)
+        return NotRunnable(f"{item.nodeid} {unmet}" if fails else unmet, fails, is_unmet=True)
+    return NotRunnable(f"{item.nodeid}: {missing}", is_error=True)
 
 
 class Plan:
@@ -57,7 +59,7 @@ class Plan:
         self.items = session.items
         self.tasks: dict[int, Task] = {}  # by test number, in the order to run them
         self.requests: dict[int, Request] = {}
-        self.refusals: dict[int, Refusal] = {}
+        self.refusals: dict[int, NotRunnable] = {}
         self.default_limit = timeouts.default_limit(session.config, settings.timeout)
         self._limits: dict[int, timeouts.Limit] = {}
         self._settings = settings
@@ -125,9 +127,9 @@ class Plan:
                 if mark := next((mark for mark in marks if mark.name == "timeout"), None):
                     self._limits[test] = timeouts.marked_limit(mark, self.default_limit)
             except ValueError as error:
-                self.refusals[test] = Refusal(f"{item.nodeid}: {error}", is_error=True)
+                self.refusals[test] = NotRunnable(f"{item.nodeid}: {error}", is_error=True)
                 continue
-            if refused := refusal(item, request, self._sizer, self._settings.unmet_fails):
+            if refused := why_not_runnable(item, request, self._sizer, self._settings.unmet_fails):
                 self.refusals[test] = refused
                 continue
             self.requests[test] = request
@@ -174,8 +176,8 @@ class Plan:
                     demand,
                     0.0 if keep_order else known[test].duration,
                     known[test].setup_duration,
-                    neighbourhood=file,
-                    bond=_shared(earlier, scopes),
+                    file=file,
+                    shared_scopes=_shared(earlier, scopes),
                     grouped=test != group[0],
                     isolation=self._isolation(
                         test, request, ("group", group[0]) if is_split else None

@@ -13,15 +13,14 @@ from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.config.ids import bare_id, prefix
 from pytest_muster.config.settings import Settings
 from pytest_muster.controller import invocation
-from pytest_muster.controller.assignments import Assigner, early_assignment
-from pytest_muster.controller.crew import Patience
-from pytest_muster.controller.engine import Engine
-from pytest_muster.controller.fleet import Fleet, ThisMachine
+from pytest_muster.controller.dispatcher import Engine
+from pytest_muster.controller.gang import Patience
 from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.results import Results, Tally
 from pytest_muster.controller.run import Run
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.specs import SpecBuilder, early_spec
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.controller.warm_start import WarmStart
 from pytest_muster.frameworks import runtimes
 from pytest_muster.history import records
@@ -29,12 +28,13 @@ from pytest_muster.history.recorder import History
 from pytest_muster.history.resume import NEEDS_HISTORY, why_not_resumable
 from pytest_muster.keys import SUITE_PROPERTIES
 from pytest_muster.node.host import Host, describe, gpu_model, gpu_sizes
+from pytest_muster.node.transport import LocalTransport, Transport
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.reports.terminal import Terminal
 from pytest_muster.startup import insulation, program, rules
 from pytest_muster.startup.fork_mode import ForkWatch
 from pytest_muster.startup.inert_files import InertFiles
-from pytest_muster.startup.learned import Lessons
+from pytest_muster.startup.learned import LearnedImports
 from pytest_muster.util.clock import monotonic
 from pytest_muster.util.text import counted
 
@@ -57,29 +57,29 @@ class Controller:
         self._history = config.stash[keys.HISTORY] = History(settings.history, self._say)
         self._libraries_came_first = "numpy" in sys.modules or "torch" in sys.modules
         is_restartable = settings.mode == "preload" and program.is_pytest_itself()
-        environment = config.stash[keys.ORIGIN].environment
+        environment = config.stash[keys.INITIAL_STATE].environment
         restart = program.Restart(config, environment) if is_restartable else None
         self._thread_variables = rules.set_variables(config, settings.threads)
         self._objects = PluginObjects(config)
         self._identities = Identities(config)
         self._inert_files = InertFiles()
-        self._launcher = launcher = Launcher(config, settings, self._say)
+        self._policy = policy = StartPolicy(config, settings, self._say)
         self._cluster = None
         self._warm_start: WarmStart | None = None
         self._fork_watch = ForkWatch(config) if settings.mode == "fork" else None
         insulation.insulate()
         if settings.cluster:
-            from pytest_muster.cluster.fleet import Cluster
+            from pytest_muster.cluster.transport import RayTransport
 
-            self._cluster = Cluster(config, settings, self._say_now)
-            launcher.libraries.watch()
+            self._cluster = RayTransport(config, settings, self._say_now)
+            policy.libraries.watch()
         elif settings.mode == "preload" and not self._objects.shaping:
-            self._warm_start = WarmStart(config, launcher, self._history, restart)
+            self._warm_start = WarmStart(config, policy, self._history, restart)
             self._warm_start.begin(may_fork=not is_late)
         if is_late:  # The conftest files have made their imports unseen.
-            launcher.libraries.stop_watching()
-            launcher.libraries.log = None
-        config.add_cleanup(launcher.libraries.stop_watching)
+            policy.libraries.stop_watching()
+            policy.libraries.log = None
+        config.add_cleanup(policy.libraries.stop_watching)
         config.pluginmanager.register(self._inert_files)
 
     def _say(self, text: str) -> None:
@@ -103,41 +103,41 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
         """Start the workers that the last such run began with, so that all collect at once."""
-        config, launcher, warm = self._config, self._launcher, self._warm_start
+        config, policy, warm = self._config, self._policy, self._warm_start
         if warm and warm.last.workers and not xdist.suite_configures_nodes(config):
-            folder = launcher.templates.supervisor.folder
+            folder = policy.templates.supervisor.folder
             invocation.before_collection(config, self._objects).save(folder)
             for worker in warm.last.workers:
-                assignment = early_assignment(worker, self._identities, self._settings.slots)
-                launcher.early.start(warm.source, assignment)
+                spec = early_spec(worker, self._identities, self._settings.slots)
+                policy.early.start(warm.recipe, spec)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        launcher, warm = self._launcher, self._warm_start
-        launcher.libraries.stop_watching()
+        policy, warm = self._policy, self._warm_start
+        policy.libraries.stop_watching()
         goes_on = not session.testsfailed or self._config.option.continue_on_collection_errors
         # A worker that is not yet leased must not hold a GPU's memory.
         can_start_early = not (session.testsfailed or runtimes.started() == "CUDA")
         can_start_early &= not xdist.suite_configures_nodes(self._config)
-        launcher.take_stock(session)
+        policy.record_collection(session)
         if warm:
             warm.conclude(has_errors=bool(session.testsfailed))
         try:
             # pytest's own loop says why there is nothing to run.
             return self._run_tests(session) if session.items and goes_on else None
         finally:
-            launcher.early.dismiss()
+            policy.early.dismiss()
             if warm:
                 warm.remember(can_start_early=can_start_early and not self._ran_here)
-            if launcher.lessons:
-                self._history.remember("preload", launcher.lessons.to_remember())
+            if policy.learned_imports:
+                self._history.remember("preload", policy.learned_imports.to_remember())
 
     @property
     def _ran_here(self) -> bool:
         return self._run is not None and self._run.runs_here
 
     def _run_tests(self, session: pytest.Session) -> bool:
-        config, settings, launcher = self._config, self._settings, self._launcher
+        config, settings, policy = self._config, self._settings, self._policy
         own_time = monotonic() - self._began
         random_state = self._fork_watch.conclude() if self._fork_watch else None
         without_workers = self._reason_against_workers()
@@ -145,15 +145,15 @@ class Controller:
         hosts = fleet.hosts
         plan = Plan(session, settings, hosts, self._history.profiles(gpu_model(hosts)))
         unfinished = self._run_to_resume(session)
-        assigner = self._assigner(hosts, plan, random_state)
+        specs = self._specs(hosts, plan, random_state)
         if self._fork_watch:
-            launcher.templates.fork_session(session, self._fork_watch.preloader)
-        self._recall_lessons(plan)
+            policy.templates.fork_session(session, self._fork_watch.preloader)
+        self._recall_learned_imports(plan)
 
         self._terminal = terminal = Terminal(config, len(session.items))
         self._introduce(terminal, hosts, plan)
         self._record_start(session, hosts, unfinished)
-        results = Results(config, settings, plan, launcher, self._history)
+        results = Results(config, settings, plan, policy, self._history)
         self._tally = results.tally
         self._run = run = Run(
             session, plan, results, terminal, self._history, is_cluster=bool(self._cluster)
@@ -166,13 +166,13 @@ class Controller:
         patience = Patience(to_start, to_start if self._cluster else max(_LEAST_TO_LOAD, usual))
         xdist.call_hook(config, "pytest_xdist_setupnodes", config=config, specs=[])
         engine = Engine(
-            config, plan, fleet, launcher, assigner, run, patience=patience,
+            config, plan, fleet, policy, specs, run, patience=patience,
             wait_for_nodes=settings.cluster.wait if settings.cluster else 0,
         )  # fmt: skip
         try:
             run.drive(engine, without_workers=without_workers)
         finally:
-            launcher.early.dismiss()
+            policy.early.dismiss()
             fleet.close()
         if settings.flaky_fails:
             session.testsfailed += len(self._tally.flaky)
@@ -187,28 +187,28 @@ class Controller:
             raise pytest.UsageError(reason)
         return reason
 
-    def _muster(self, session: pytest.Session) -> Fleet:
-        launcher = self._launcher
+    def _muster(self, session: pytest.Session) -> Transport:
+        policy = self._policy
 
         def describe_run() -> Invocation:
-            environment = launcher.suite_environment
+            environment = policy.suite_environment
             return invocation.after_collection(
                 session, self._objects, self._deselected, environment
             )
 
         if self._cluster is None:
-            return ThisMachine(self._settings, launcher, describe_run)
-        self._cluster.assemble(describe_run(), launcher.library_order(), launcher.hash_seed)
+            return LocalTransport(self._settings, policy, describe_run)
+        self._cluster.assemble(describe_run(), policy.library_order(), policy.hash_seed)
         return self._cluster
 
-    def _assigner(self, hosts: list[Host], plan: Plan, random_state: object) -> Assigner:
-        assigner = Assigner(self._settings, hosts, plan, self._launcher, self._identities)
-        assigner.thread_variables = self._thread_variables
-        assigner.libraries_came_first = self._libraries_came_first
-        assigner.random_state = random_state
-        assigner.shared_temp = self._cluster.shared_temp if self._cluster else None
-        assigner.inert_files = self._inert_files
-        return assigner
+    def _specs(self, hosts: list[Host], plan: Plan, random_state: object) -> SpecBuilder:
+        specs = SpecBuilder(self._settings, hosts, plan, self._policy, self._identities)
+        specs.thread_variables = self._thread_variables
+        specs.libraries_came_first = self._libraries_came_first
+        specs.random_state = random_state
+        specs.shared_temp = self._cluster.shared_temp if self._cluster else None
+        specs.inert_files = self._inert_files
+        return specs
 
     def _run_to_resume(self, session: pytest.Session) -> records.Run | None:
         if not self._settings.resume:
@@ -223,10 +223,12 @@ class Controller:
             raise pytest.UsageError(f"--muster-resume: {reason}")
         return run
 
-    def _recall_lessons(self, plan: Plan) -> None:
+    def _recall_learned_imports(self, plan: Plan) -> None:
         if self._settings.preload is not None:
             return
-        self._launcher.lessons = lessons = Lessons(self._history.recall("preload"))
+        self._policy.learned_imports = learned_imports = LearnedImports(
+            self._history.recall("preload")
+        )
         # Workers that last the whole run import side by side, as soon as a template could.
         often_started = [
             task
@@ -235,11 +237,11 @@ class Controller:
         ]
         backends = {task.demand.shape.backend for task in often_started}
         if backends & {"gloo", "nccl"} and "torch.distributed" not in sys.modules:
-            lessons.learn("", [("torch", True), ("torch.distributed", True)])
-        lessons.recall_for({task.neighbourhood: None for task in often_started})
+            learned_imports.learn("", [("torch", True), ("torch.distributed", True)])
+        learned_imports.recall_for({task.file: None for task in often_started})
 
     def _introduce(self, terminal: Terminal, hosts: list[Host], plan: Plan) -> None:
-        line = f"{describe(hosts)}; workers start by {self._launcher.mode}"
+        line = f"{describe(hosts)}; workers start by {self._policy.mode}"
         if self._cluster:
             line = f"{counted(len(hosts), 'node')} with {line}"
         if hazard := self._fork_watch and self._fork_watch.hazard:
@@ -266,7 +268,7 @@ class Controller:
             root=config.rootpath,
             arguments=config.invocation_params.args,
             prefix=prefix(config),
-            start_mode=self._launcher.mode,
+            start_mode=self._policy.mode,
             slots=slots,
             properties=config.stash.get(SUITE_PROPERTIES, {}),
             gpus=gpu_sizes(hosts),
@@ -287,7 +289,7 @@ class Controller:
             (tally.not_run, "not run"),
         ]:
             lines += [f"{count} {meaning}"] if count else []
-        if self._config.get_verbosity() > 0 and (modules := sorted(self._launcher.preloaded)):
+        if self._config.get_verbosity() > 0 and (modules := sorted(self._policy.preloaded)):
             outermost = [name for name in modules if name.rpartition(".")[0] not in modules]
             lines.append(f"preloaded: {', '.join(outermost)} ({len(modules)} with submodules)")
         if lines:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_muster.compat import xdist
-from pytest_muster.controller.crew import Crew
-from pytest_muster.controller.execution import Execution
+from pytest_muster.controller.gang import Crew
+from pytest_muster.controller.running_test import RunningTest
 from pytest_muster.node.host import Host, gpu_model
-from pytest_muster.protocol.spec import Fault, Source
-from pytest_muster.scheduling.model import Held, StartGang, TaskFinished
+from pytest_muster.protocol.spec import ForkFailure, StartRecipe
+from pytest_muster.scheduling.model import Retained, StartGang, TaskFinished
 from pytest_muster.util.clock import monotonic
 
 
@@ -20,30 +20,30 @@ from pytest_muster.util.clock import monotonic
 class Post:
     start: StartGang
     crew: Crew
-    source: Source
-    views: list[xdist.Node]  # one for each rank
-    held: list[Held]  # by each rank
+    recipe: StartRecipe
+    views: list[xdist.NodeStub]  # one for each rank
+    held: list[Retained]  # by each rank
     occupied: set[int]  # nodes that still have its processes
     unvacated: set[int]  # nodes that may still have its GPU memory
     first_test: int | None = None
     collects_in_part: bool = False
     excused: bool = False  # its end needs no report
     cannot_join: str = ""
-    faults: dict[int, Fault] = field(default_factory=dict)  # of nodes that never forked it
+    faults: dict[int, ForkFailure] = field(default_factory=dict)  # of nodes that never forked it
     gpu_peak: int = 0  # in its last test, or a guess if that is unknown
 
     @property
     def number(self) -> int:
         return self.start.gang
 
-    def total_held(self) -> Held:
+    def total_held(self) -> Retained:
         """Ranks add up, apart from on GPUs of which each has its own."""
         memory, on_gpu, surplus, surplus_on_gpu = zip(*self.held, strict=True)
         shape = self.start.demand.shape
         combine: Callable[[Any], int] = max if shape.gpus >= shape.ranks else sum
-        return Held(sum(memory), combine(on_gpu), sum(surplus), combine(surplus_on_gpu))
+        return Retained(sum(memory), combine(on_gpu), sum(surplus), combine(surplus_on_gpu))
 
-    def account_for(self, execution: Execution, host: Host, retire: bool) -> TaskFinished:
+    def account_for(self, execution: RunningTest, host: Host, retire: bool) -> TaskFinished:
         """Note what a test has left in this gang, and put its end in the scheduler's words."""
         dones = {run.rank: run.done for run in execution.ranks if run.done}
         changes = {rank: done.held for rank, done in dones.items() if done.held}

@@ -13,9 +13,9 @@ import pytest
 
 from pytest_muster.compat import benchmarks, plugins, pytest_internals
 from pytest_muster.compat.node_ids import add_suite_properties
-from pytest_muster.controller.evidence import Explained
+from pytest_muster.controller.evidence import FailureRepr
 from pytest_muster.controller.reports import Reports, Sections, make_report
-from pytest_muster.history.records import ERRORS, Finding
+from pytest_muster.history.records import ERRORS, RunNote
 from pytest_muster.keys import UNSTABLE
 from pytest_muster.protocol.messages import Recorded, Warned
 from pytest_muster.selection.unstable import excuse
@@ -94,15 +94,15 @@ class Publisher:
         """An error that belongs to no test. It gets a case of its own, so that CI shows it."""
         self._failed_workers += 1
         name = f"muster::worker_error_{self._failed_workers}[{worker}]"
-        self._error(name, Explained(headline, None, evidence), is_aftermath)
+        self._error(name, FailureRepr(headline, None, evidence), is_aftermath)
 
-    def earlier_errors(self, findings: Iterable[Finding]) -> None:
+    def earlier_errors(self, findings: Iterable[RunNote]) -> None:
         """Those of a resumed run that it will not meet again."""
         for finding in findings:
             self._failed_workers += finding.kind in ERRORS  # so that no name is given twice
             if finding.kind == "aftermath":
                 self._error(finding.title, finding.details, is_aftermath=True)
 
-    def _error(self, name: str, account: Explained | str, is_aftermath: bool) -> None:
+    def _error(self, name: str, account: FailureRepr | str, is_aftermath: bool) -> None:
         report = pytest.CollectReport(name, "failed", account, [], is_aftermath=is_aftermath)
         self._config.hook.pytest_collectreport(report=report)

@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from pytest_muster.controller.evidence import Explained, by_text, last_lines, tidy_stacks
-from pytest_muster.controller.execution import Execution, RankRun
+from pytest_muster.controller.evidence import FailureRepr, by_text, last_lines, tidy_stacks
+from pytest_muster.controller.running_test import RankState, RunningTest
 from pytest_muster.history.records import Outcome
 from pytest_muster.processes.tree import describe_exit
 from pytest_muster.util.clock import monotonic
@@ -32,14 +32,16 @@ def without_running(item: pytest.Item, outcome: str, reason: str) -> Reports:
     """The reports of a test that is skipped, or is an error, before its setup."""
     path, line, _ = item.location
     longrepr = (
-        (path, (line or 0) + 1, f"Skipped: {reason}") if outcome == "skipped" else Explained(reason)
+        (path, (line or 0) + 1, f"Skipped: {reason}")
+        if outcome == "skipped"
+        else FailureRepr(reason)
     )
     return [make_report(item, "setup", outcome, longrepr), make_report(item, "teardown", "passed")]
 
 
 def failed_in_call(item: pytest.Item, reason: str) -> Reports:
     """The reports of a test that left none of its own."""
-    failure = make_report(item, "call", "failed", Explained(reason))
+    failure = make_report(item, "call", "failed", FailureRepr(reason))
     return [make_report(item, "setup", "passed"), failure, make_report(item, "teardown", "passed")]
 
 
@@ -81,7 +83,7 @@ def keep_one_failure(reports: Reports) -> None:
 
 
 def fail_in(
-    item: pytest.Item, execution: Execution, run: RankRun, headline: str, sections: Sections
+    item: pytest.Item, execution: RunningTest, run: RankState, headline: str, sections: Sections
 ) -> Reports:
     """A rank's reports, with a failure of the controller's in the phase where it ended."""
     reports = list(run.reports)
@@ -90,14 +92,14 @@ def fail_in(
         and earlier.failed
         and type(earlier) is pytest.TestReport
     ):
-        earlier.longrepr = Explained(headline, earlier.longrepr, sections)
+        earlier.longrepr = FailureRepr(headline, earlier.longrepr, sections)
         return reports if reports[-1].when == "teardown" else complete(item, reports)
     phase = run.phase if run.done is None else "call"
     # Whatever that phase or a later one said, such as a skip, is overruled.
     kept = {"setup": (), "call": ("setup",), "teardown": ("setup", "call")}[phase]
     reports = [each for each in reports if each.when in kept or each.failed]
     reports = [each for each in reports if not (each.skipped and phase == "call")]
-    failure = make_report(item, phase, "failed", Explained(headline, None, sections))
+    failure = make_report(item, phase, "failed", FailureRepr(headline, None, sections))
     failure.duration = max(0, monotonic() - execution.started - sum(r.duration for r in reports))
     failure.start -= failure.duration
     if run.reports:
@@ -110,7 +112,7 @@ def fail_in(
     return [*reports, failure, teardown]
 
 
-def evidence_of(runs: list[RankRun], *, named: bool) -> Sections:
+def evidence_of(runs: list[RankState], *, named: bool) -> Sections:
     stacks = by_text({run.rank: tidy_stacks(run.stacks) for run in runs})
     outputs = by_text({run.rank: last_lines(run.output) for run in runs})
     return [
@@ -120,13 +122,13 @@ def evidence_of(runs: list[RankRun], *, named: bool) -> Sections:
     ]
 
 
-def describe_death(execution: Execution, run: RankRun) -> str:
+def describe_death(execution: RunningTest, run: RankState) -> str:
     assert run.exit_code is not None
     blame = ", by the kernel for lack of memory," if execution.out_of_memory_kill else ""
     return f"{describe_exit(run.exit_code)}{blame} during {run.phase}"
 
 
-def skip_reason(run: RankRun) -> str | None:
+def skip_reason(run: RankState) -> str | None:
     for report in run.reports:
         if type(report) is pytest.TestReport and report.skipped and not hasattr(report, "wasxfail"):
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr

@@ -12,16 +12,16 @@ import pytest
 from pytest_muster.compat import ordering, reruns, xdist
 from pytest_muster.config.settings import Settings
 from pytest_muster.controller.attempts import attempt_of, reports_of
-from pytest_muster.controller.execution import Execution
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.publisher import Publisher, excuse_if_unstable
 from pytest_muster.controller.reports import Reports, complete, without_running
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.running_test import RunningTest
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.controller.verdicts import Verdict, judge
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import NODE, Attempt
 from pytest_muster.metrics.plugin import gather_metrics
-from pytest_muster.protocol.spec import Source
+from pytest_muster.protocol.spec import StartRecipe
 from pytest_muster.reports.junit import cases
 from pytest_muster.scheduling.model import Task
 
@@ -29,7 +29,7 @@ from pytest_muster.scheduling.model import Task
 _FIRST_IMPORT = re.compile(r"sys\.modules|DID NOT WARN")
 
 
-class Earlier(NamedTuple):
+class PreviousAttempt(NamedTuple):
     attempt: Attempt
     reports: Reports
 
@@ -49,7 +49,7 @@ class Results:
         config: pytest.Config,
         settings: Settings,
         plan: Plan,
-        launcher: Launcher,
+        policy: StartPolicy,
         history: History,
     ) -> None:
         self.tally = Tally()
@@ -60,9 +60,9 @@ class Results:
         self.may_retry = True
         self._settings = settings
         self._plan = plan
-        self._launcher = launcher
+        self._policy = policy
         self._history = history
-        self._earlier: dict[int, list[Earlier]] = {}
+        self._earlier: dict[int, list[PreviousAttempt]] = {}
 
     def refuse(self, test: int) -> None:
         reason, is_error, is_unmet = self._plan.refusals[test]
@@ -82,7 +82,9 @@ class Results:
                 excuse_if_unstable(item, reports := reports_of(item, attempt))
                 self._publish(test, attempt, reports)
                 return
-            self._earlier.setdefault(test, []).append(Earlier(attempt, reports_of(item, attempt)))
+            self._earlier.setdefault(test, []).append(
+                PreviousAttempt(attempt, reports_of(item, attempt))
+            )
 
     def first_task(self, test: int) -> Task:
         """A retry that a resumed run still owes runs alone, like any other."""
@@ -90,7 +92,9 @@ class Results:
             self._plan.again(test, alone=True) if test in self._earlier else self._plan.tasks[test]
         )
 
-    def judge(self, execution: Execution, views: list[xdist.Node], source: Source) -> Task | None:
+    def judge(
+        self, execution: RunningTest, views: list[xdist.NodeStub], recipe: StartRecipe
+    ) -> Task | None:
         """Returns the task that repeats the test, if that is due and the run goes on."""
         test, item = execution.test, self._plan.items[execution.test]
         verdict = judge(item, execution)
@@ -106,18 +110,16 @@ class Results:
             last = verdict.reports[-1]
             last.user_properties = [*last.user_properties, (NODE, execution.nodes)]
         for run in execution.ranks:
-            if run.done and run.done.imported and self._launcher.lessons:
-                self._launcher.lessons.learn(
-                    self._plan.tasks[test].neighbourhood, run.done.imported
-                )
-        if _is_void(execution, verdict, source):
+            if run.done and run.done.imported and self._policy.learned_imports:
+                self._policy.learned_imports.learn(self._plan.tasks[test].file, run.done.imported)
+        if _is_void(execution, verdict, recipe):
             return self._plan.again(test, alone=False) if self.may_retry else None
         warned = [each for run in execution.ranks if run.done for each in run.done.warnings]
         self.publisher.warnings(warned if len(execution.ranks) == 1 else dict.fromkeys(warned))
         return self.settle(test, verdict, execution)
 
     def settle(
-        self, test: int, verdict: Verdict, execution: Execution | None = None
+        self, test: int, verdict: Verdict, execution: RunningTest | None = None
     ) -> Task | None:
         item = self._plan.items[test]
         excuse_if_unstable(item, verdict.reports)
@@ -130,7 +132,7 @@ class Results:
         if attempt.final:
             self._publish(test, attempt, verdict.reports)
             return None
-        self._earlier[test] = [*earlier, Earlier(attempt, verdict.reports)]
+        self._earlier[test] = [*earlier, PreviousAttempt(attempt, verdict.reports)]
         if not self.may_retry:
             return None  # a resumed run makes up for it
         self.on_verdict(item, attempt, False)
@@ -172,7 +174,9 @@ class Results:
             item, reports, [cases.earlier_attempt(each, passed) for each in earlier]
         )
 
-    def _is_retry_due(self, attempt: Attempt, execution: Execution, earlier: list[Earlier]) -> bool:
+    def _is_retry_due(
+        self, attempt: Attempt, execution: RunningTest, earlier: list[PreviousAttempt]
+    ) -> bool:
         if attempt.outcome not in ("failed", "error") or execution.was_cut_short:
             return False
         causes = [each.attempt.cause for each in earlier]
@@ -186,11 +190,11 @@ class Results:
         return len(causes) - causes.count("contention") < allowed
 
 
-def _is_void(execution: Execution, verdict: Verdict, source: Source) -> bool:
+def _is_void(execution: RunningTest, verdict: Verdict, recipe: StartRecipe) -> bool:
     """Whether modules that were imported ahead may have decided the result."""
     if execution.was_cut_short:
         return False
     if any(run.done and run.done.stale for run in execution.ranks):
         return True
     failure = next((report for report in verdict.reports if report.failed), None)
-    return bool(source.learned and failure and _FIRST_IMPORT.search(failure.longreprtext))
+    return bool(recipe.learned and failure and _FIRST_IMPORT.search(failure.longreprtext))

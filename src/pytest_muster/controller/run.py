@@ -14,18 +14,18 @@ import pytest
 
 from pytest_muster.compat import xdist
 from pytest_muster.config.ids import bare_id
-from pytest_muster.controller.engine import Engine
-from pytest_muster.controller.execution import Alarm, Execution
+from pytest_muster.controller.dispatcher import Engine
 from pytest_muster.controller.in_process import InProcess
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.reports import Sections, failed_in_call, without_running
 from pytest_muster.controller.results import Results
+from pytest_muster.controller.running_test import Interruption, RunningTest
 from pytest_muster.controller.verdicts import Verdict
 from pytest_muster.history import records
 from pytest_muster.history.recorder import History
-from pytest_muster.history.records import NODE, Attempt, Reading
+from pytest_muster.history.records import NODE, Attempt, UsageSample
 from pytest_muster.protocol import messages
-from pytest_muster.protocol.spec import Source
+from pytest_muster.protocol.spec import StartRecipe
 from pytest_muster.reports.terminal import Running, Terminal
 from pytest_muster.scheduling.model import Task
 
@@ -187,26 +187,28 @@ class Run:
             "FLAKY" if is_flaky else word, attempt.duration, name, attempt.message
         )
 
-    def test_began(self, execution: Execution) -> None:
+    def test_began(self, execution: RunningTest) -> None:
         execution.slow_after = min(_SLOW, self._plan.limit(execution.test).seconds / 2)
 
-    def test_ended(self, execution: Execution, views: list[xdist.Node], source: Source) -> None:
+    def test_ended(
+        self, execution: RunningTest, views: list[xdist.NodeStub], recipe: StartRecipe
+    ) -> None:
         assert self._engine
         self._excuse_if_preempted(execution)
         if execution.was_cut_short:
             self._cut_short.append(bare_id(self._plan.items[execution.test]))
-        if again := self._results.judge(execution, views, source):
+        if again := self._results.judge(execution, views, recipe):
             self._engine.submit([again])
         self._stop_if_due()
 
-    def _excuse_if_preempted(self, execution: Execution) -> None:
+    def _excuse_if_preempted(self, execution: RunningTest) -> None:
         """Slurm and systemd signal every process of a job. Dying of that is not a crash."""
         deaths = {-signal.Signals[name] for name in self._signals}
         killed = next((run for run in execution.ranks if run.exit_code in deaths), None)
         if killed and not execution.alarm:
             reason = f"Interrupted: the run received {self._signals[0]}"
             places = {run.rank: "" for run in execution.ranks}
-            execution.alarm = Alarm("signal", reason, killed.phase, places)
+            execution.alarm = Interruption("signal", reason, killed.phase, places)
 
     def test_failed_to_start(self, test: int, reason: str) -> None:
         reports = without_running(self._plan.items[test], "failed", reason)
@@ -261,10 +263,10 @@ class Run:
     def say(self, text: str) -> None:
         self._terminal.say(text)
 
-    def measured(self, reading: Reading) -> None:
-        self._history.record_reading(reading)
+    def measured(self, reading: UsageSample) -> None:
+        self._history.record_usage(reading)
 
-    def tick(self, now: float, running: list[Execution]) -> None:
+    def tick(self, now: float, running: list[RunningTest]) -> None:
         items = self._plan.items
         for execution in running:
             if now - execution.started > execution.slow_after:

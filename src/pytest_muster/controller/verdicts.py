@@ -7,7 +7,6 @@ from typing import NamedTuple
 import pytest
 
 from pytest_muster.controller.evidence import by_text
-from pytest_muster.controller.execution import Alarm, Execution, RankRun
 from pytest_muster.controller.gang_verdicts import add_output_of_others, judge_gang
 from pytest_muster.controller.reports import (
     Reports,
@@ -19,6 +18,7 @@ from pytest_muster.controller.reports import (
     keep_one_failure,
     skip_reason,
 )
+from pytest_muster.controller.running_test import Interruption, RankState, RunningTest
 from pytest_muster.history.records import Cause
 
 
@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
     cause: Cause = ""
 
 
-def judge(item: pytest.Item, execution: Execution) -> Verdict:
+def judge(item: pytest.Item, execution: RunningTest) -> Verdict:
     runs = execution.ranks
     for run in runs:
         _rename(item, run.reports)
@@ -56,12 +56,12 @@ def _rename(item: pytest.Item, reports: Reports) -> None:
             report.nodeid, report.location = item.nodeid, item.location
 
 
-def _crashed(item: pytest.Item, execution: Execution, run: RankRun) -> Reports:
+def _crashed(item: pytest.Item, execution: RunningTest, run: RankState) -> Reports:
     headline = f"{execution.title} {describe_death(execution, run)}"
     return fail_in(item, execution, run, headline, evidence_of([run], named=False))
 
 
-def _alarmed(item: pytest.Item, execution: Execution, alarm: Alarm) -> Reports:
+def _alarmed(item: pytest.Item, execution: RunningTest, alarm: Interruption) -> Reports:
     runs, several = execution.ranks, len(execution.ranks) > 1
     headline = f"{alarm.reason} (during {alarm.phase}, in {execution.title})"
     # The rank that others waited for is the one to look at.

@@ -11,15 +11,15 @@ import os
 import pytest
 
 from pytest_muster.compat import cpython
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.history.recorder import History
 from pytest_muster.processes import output
-from pytest_muster.protocol.spec import Source
+from pytest_muster.protocol.spec import StartRecipe
 from pytest_muster.startup import last_start, program
 from pytest_muster.startup.hidden import HiddenModules, Stale
 from pytest_muster.startup.imports import Import, is_within
 from pytest_muster.startup.last_start import LastStart
-from pytest_muster.startup.preloading import Order, Preloader
+from pytest_muster.startup.preloading import ImportList, Preloader
 
 
 class WarmStart:
@@ -28,18 +28,18 @@ class WarmStart:
     def __init__(
         self,
         config: pytest.Config,
-        launcher: Launcher,
+        policy: StartPolicy,
         history: History,
         restart: program.Restart | None,
     ) -> None:
         """Without `restart`, a wrong guess could not be undone in this process, so none is made."""
         self._config = config
-        self._launcher = launcher
-        self._libraries = launcher.libraries
+        self._policy = policy
+        self._libraries = policy.libraries
         self._history = history
         self._restart = restart
         self.last = LastStart()
-        if launcher.preloads_libraries and not (restart and restart.has_happened):
+        if policy.preloads_libraries and not (restart and restart.has_happened):
             self.last = last_start.recall(history, config)
         if not restart:
             self.last.workers = []
@@ -53,20 +53,20 @@ class WarmStart:
         if may_fork and self._restart and program.is_clean(self._libraries.project):
             self._import_and_fork(self._restart)
         else:
-            self._launcher.templates.get(self.source)
-        self._libraries.watch(self._heard_of if self._launcher.preloads_libraries else None)
+            self._policy.templates.get(self.recipe)
+        self._libraries.watch(self._heard_of if self._policy.preloads_libraries else None)
 
     @property
-    def source(self) -> Source:
-        return Source("preload", Order(list(self._sent), self._libraries.excluded()))
+    def recipe(self) -> StartRecipe:
+        return StartRecipe("preload", ImportList(list(self._sent), self._libraries.excluded()))
 
     def _import_and_fork(self, restart: program.Restart) -> None:
         preloader = Preloader()
         with output.sent_to(os.devnull):  # pytest would have captured it
-            unsafe = preloader.load(self.source.libraries)
+            unsafe = preloader.load(self.recipe.libraries)
         if unsafe:
             restart.now()
-        self._launcher.templates.fork_clean(preloader, self._sent)
+        self._policy.templates.fork_clean(preloader, self._sent)
         self._is_warm = True
         if preloader.steps:
             cpython.skip_native_destructors_so_far()
@@ -83,41 +83,41 @@ class WarmStart:
             self._expected.remove(step.module)
         elif not (self._expected or self._is_mistaken or step in self._sent):
             self._sent.append(step)
-            self._launcher.templates.get(self.source)
+            self._policy.templates.get(self.recipe)
 
     def conclude(self, *, has_errors: bool) -> None:
         """The suite is loaded. Keep the template and the early workers only if they fit it."""
-        launcher = self._launcher
+        policy = self._policy
         if self._restart:
             self._restart.insist()
             # An early worker may have taken a port or a lock before this process came to it.
-            if has_errors and launcher.early:
-                launcher.early.dismiss()
+            if has_errors and policy.early:
+                policy.early.dismiss()
                 self._restart.after_this_session("workers that load alongside may cause errors")
             # Such a library may have changed another, and with that what the suite has collected.
             if self._is_warm and self._expected and not has_errors:
-                launcher.early.dismiss()
+                policy.early.dismiss()
                 reason = f"{self._expected[0]} was imported ahead, and the suite does not import it"
                 self._restart.after_this_session(reason)
-        if not launcher.preloads_libraries or self._libraries.is_a_guess:
+        if not policy.preloads_libraries or self._libraries.is_a_guess:
             return
         # A library that is new to the suite may be missing. That is not worth a new template.
         excluded = self._libraries.excluded()
         has_too_much = self._expected or any(is_within(e.module, excluded) for e in self._sent)
         if has_too_much or self._is_mistaken:
-            launcher.early.dismiss()
-            launcher.templates.discard_all()
+            policy.early.dismiss()
+            policy.templates.discard_all()
         else:
             self._libraries.use(self._sent)
 
     def remember(self, *, can_start_early: bool) -> None:
-        launcher, libraries = self._launcher, self._libraries
-        if libraries.log is None or (self.last == LastStart() and not launcher.preloads_libraries):
+        policy, libraries = self._policy, self._libraries
+        if libraries.log is None or (self.last == LastStart() and not policy.preloads_libraries):
             return
         start = LastStart(left_out=libraries.left_out)
-        if launcher.preloads_libraries:
+        if policy.preloads_libraries:
             start.imports = libraries.log.libraries(libraries.excluded())
-            start.workers = launcher.early.first_wave if can_start_early else []
+            start.workers = policy.early.first_wave if can_start_early else []
         last_start.remember(self._history, self._config, start)
 
 

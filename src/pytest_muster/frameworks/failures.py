@@ -62,9 +62,9 @@ def is_out_of_ram(error: BaseException) -> bool:
     )
 
 
-def is_echo(error: BaseException) -> bool:
+def is_secondary(error: BaseException) -> bool:
     return bool(_find(_ECHO, error))
 
 
-def sounds_like_echo(text: str) -> bool:
+def looks_secondary(text: str) -> bool:
     return bool(_ECHO.search(text))

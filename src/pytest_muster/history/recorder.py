@@ -17,15 +17,15 @@ from pytest_muster.history.loads import Loads
 from pytest_muster.history.location import Location, Server, arguments_to_show
 from pytest_muster.history.records import (
     Attempt,
-    Finding,
     Metric,
     Process,
     Profile,
-    Reading,
     Run,
-    Settings,
-    Sitting,
-    sittings_of,
+    RunNote,
+    RunSettings,
+    Segment,
+    UsageSample,
+    segments_of,
 )
 from pytest_muster.history.store import bounds, facts, loads, metrics, profiles, runs
 from pytest_muster.history.store.database import (
@@ -75,7 +75,7 @@ class History:
         self._ending: tuple[str, int, bool, float] | None = None  # as stored
         self._attempts: list[Attempt] = []
         self._loads = Loads()
-        self._findings: list[Finding] = []
+        self._findings: list[RunNote] = []
         self._metrics: list[Metric] = []
         self._running: tuple[str, ...] = ()
         self._text_size = 0
@@ -94,7 +94,7 @@ class History:
     def kept_run(self) -> tuple[Run, list[Metric]]:
         """The run as a reader of the history would get it, and the metrics up to its end."""
         uid = self._uid
-        run = self._run or self._new_run([], Settings("", "", [], "", "", 0, {}, {}), None)
+        run = self._run or self._new_run([], RunSettings("", "", [], "", "", 0, {}, {}), None)
         run = replace(run, running=self._running, attempts=self._attempts)
         run = replace(run, loads=self._loads.all(), findings=self._findings)
         if uid is None:
@@ -143,7 +143,7 @@ class History:
     ) -> None:
         if self._location is None and not self._keeps_run:
             return
-        settings = Settings(
+        settings = RunSettings(
             str(root), os.getcwd(), arguments_to_show(arguments), prefix, start_mode, slots,
             dict(properties), dict(gpus),
         )  # fmt: skip
@@ -160,12 +160,12 @@ class History:
             runs.take_over(db, ours, run.process)
             return run.uid, _Progress(len(run.attempts), old_text, findings=len(run.findings))
 
-        sitting = Sitting(self._began, time.time(), slots or run.settings.slots)
-        ours = replace(run, process=self._process, sittings=[*sittings_of(run), sitting])
+        sitting = Segment(self._began, time.time(), slots or run.settings.slots)
+        ours = replace(run, process=self._process, sittings=[*segments_of(run), sitting])
         self._attempts, self._loads = list(run.attempts), Loads(run.loads)
         self._text_size = old_text = sum(map(bounds.text_size, run.attempts))
         found_again, self._findings = self._findings, list(run.findings)
-        self.record_findings(found_again)
+        self.record_notes(found_again)
         self._uid, self._stored = self._write(take_over) or (None, _Progress())
         self._run = ours
 
@@ -177,11 +177,11 @@ class History:
             self._text_size += bounds.text_size(attempt)
         self._attempts.append(attempt)
 
-    def record_reading(self, reading: Reading) -> None:
+    def record_usage(self, reading: UsageSample) -> None:
         if self._uid is not None or (self._keeps_run and self._run):
             self._loads.add(reading)
 
-    def record_findings(self, findings: Iterable[Finding]) -> None:
+    def record_notes(self, findings: Iterable[RunNote]) -> None:
         """They may come before the run begins. One that is already known is left out."""
         known, counts = set(self._findings), Counter(each.kind for each in self._findings)
         for finding in (bounds.shortened_finding(each, self._text_size) for each in findings):
@@ -240,13 +240,13 @@ class History:
             uid, _, finished, ended = self._ending
             self._write(lambda db: runs.end(db, uid, exit_code, finished, ended))
 
-    def _new_run(self, tests: Sequence[str], settings: Settings, commit: str | None) -> Run:
+    def _new_run(self, tests: Sequence[str], settings: RunSettings, commit: str | None) -> Run:
         now = time.time()
         return Run(
             id=0, uid="", started=now, ended=None, heartbeat=None, exit_code=None, finished=False,
             commit=commit, labels=origin.ci_labels(), process=self._process, settings=settings,
             tests=tests, running=(), attempts=(),
-            sittings=[Sitting(self._began, now, settings.slots)],
+            sittings=[Segment(self._began, now, settings.slots)],
         )  # fmt: skip
 
     def _commit(self, root: Path) -> str | None:

@@ -44,7 +44,7 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class UsageSample:
     """How full one machine was at one moment of a run. Sizes are bytes."""
 
     at: float  # seconds since the epoch
@@ -57,7 +57,7 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class UsagePeriod:
     """The readings of one machine over a period, taken together."""
 
     node: str
@@ -70,7 +70,7 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class RunNote:
     """What a run found out that belongs to no attempt."""
 
     # An aftermath is a worker's error after a test. A resumed run would not meet it again.
@@ -83,7 +83,7 @@ ERRORS = ("error", "aftermath")
 
 
 @dataclass(frozen=True, slots=True)
-class Sitting:
+class Segment:
     """One process's part of a run. A run has another for each time that it was resumed."""
 
     began: float  # before any conftest file was loaded
@@ -111,7 +111,7 @@ class Process:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class RunSettings:
     """How and where a run was started."""
 
     root: str
@@ -138,17 +138,17 @@ class Run:
     commit: str | None
     labels: Mapping[str, str]
     process: Process
-    settings: Settings
+    settings: RunSettings
     tests: Sequence[str]
     running: Sequence[str]  # at the last flush
     attempts: Sequence[Attempt]  # in the order in which they ended
-    loads: Sequence[Load] = ()  # likewise
-    findings: Sequence[Finding] = ()
-    sittings: Sequence[Sitting] = ()  # none in a run that was recorded before they were
+    loads: Sequence[UsagePeriod] = ()  # likewise
+    findings: Sequence[RunNote] = ()
+    sittings: Sequence[Segment] = ()  # none in a run that was recorded before they were
 
 
-def sittings_of(run: Run) -> Sequence[Sitting]:
-    return run.sittings or [Sitting(run.started, run.started, run.settings.slots)]
+def segments_of(run: Run) -> Sequence[Segment]:
+    return run.sittings or [Segment(run.started, run.started, run.settings.slots)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ from typing import Any
 import pytest
 
 from pytest_muster import keys
-from pytest_muster.config.run_notes import record_findings
-from pytest_muster.history.records import LEAK, Finding
+from pytest_muster.config.run_notes import record_notes
+from pytest_muster.history.records import LEAK, RunNote
 from pytest_muster.hygiene.leaks import LeakWatch
 
 
@@ -24,7 +24,7 @@ class LeakReport:
 
     def _leaks(self, item: pytest.Item | None) -> list[str]:
         leaks = self._watch.leaks(item)
-        seat = self._config.stash.get(keys.SEAT, None) if leaks else None
+        seat = self._config.stash.get(keys.RANK_INFO, None) if leaks else None
         return [f"{leak} on rank {seat.rank}" for leak in leaks] if seat else leaks
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -50,7 +50,7 @@ class LeakReport:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._late += self._leaks(None)
-        record_findings(self._config, (Finding("leak", leak) for leak in self._late))
+        record_notes(self._config, (RunNote("leak", leak) for leak in self._late))
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput[LEAK] = self._late
         elif self._fails and self._late and session.exitstatus == pytest.ExitCode.OK:

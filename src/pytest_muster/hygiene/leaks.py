@@ -198,7 +198,7 @@ class LeakWatch(Observer):
             # Pipes and sockets have no names, so those of a runtime or pool cannot be told apart.
             owns_connections = not (
                 owner.met_a_runtime
-                or keys.SEAT in self._config.stash
+                or keys.RANK_INFO in self._config.stash
                 or any(kind == "process" and self._is_allowed(kind, what) for kind, what in left)
             )
             found += [

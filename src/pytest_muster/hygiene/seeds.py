@@ -54,7 +54,7 @@ class Seeder(Observer):
     @contextlib.contextmanager
     def _seeded(self, base: int) -> Iterator[None]:
         stash = self._config.stash
-        seed = (base + (stash[keys.SEAT].rank if keys.SEAT in stash else 0)) % _SEEDS
+        seed = (base + (stash[keys.RANK_INFO].rank if keys.RANK_INFO in stash else 0)) % _SEEDS
         random.seed(seed)
         self._seed_frameworks(seed, _numpy(), libraries.torch())
         self._config.hook.pytest_muster_seed(seed=seed)

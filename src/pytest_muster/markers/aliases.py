@@ -14,13 +14,13 @@ from pytest_muster.markers.needs import Needs
 _EXPECTED = "expected a line such as 'gpu2: needs(gpus=2)' or 'world_size: ranks'"
 
 
-class Meaning(NamedTuple):
+class Marker(NamedTuple):
     name: str  # "needs" or "ranks"
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def _parse(line: str) -> tuple[str, Meaning]:
+def _parse(line: str) -> tuple[str, Marker]:
     marker, _, text = (part.strip() for part in line.partition(":"))
     try:
         node = ast.parse(text, mode="eval").body
@@ -34,16 +34,16 @@ def _parse(line: str) -> tuple[str, Meaning]:
         raise ValueError(_EXPECTED)
     if name == "needs":
         Needs().updated(kwargs)
-    return marker, Meaning(name, args, kwargs)
+    return marker, Marker(name, args, kwargs)
 
 
-class Mapping:
+class MarkerAliases:
     def __init__(self, config: pytest.Config) -> None:
-        self.meanings: dict[str, list[Meaning]] = {}
+        self.meanings: dict[str, list[Marker]] = {}
         for marker, meaning in options.read_all(config, "markers", _parse):
             self.meanings.setdefault(marker, []).append(meaning)
 
-    def translate(self, marks: Iterable[pytest.Mark]) -> Iterator[Meaning]:
+    def translate(self, marks: Iterable[pytest.Mark]) -> Iterator[Marker]:
         """What each mark means to muster, in the same order."""
         for mark in marks:
             if mark.name in self.meanings:
@@ -51,6 +51,6 @@ class Mapping:
                     # A marker's own arguments fill in what the mapping leaves open.
                     own_args = mark.args if name == "ranks" or not kwargs else ()
                     own_kwargs = {} if args or kwargs else dict(mark.kwargs)
-                    yield Meaning(name, args or own_args, kwargs | own_kwargs)
+                    yield Marker(name, args or own_args, kwargs | own_kwargs)
             elif mark.name in ("needs", "ranks"):
-                yield Meaning(mark.name, mark.args, dict(mark.kwargs))
+                yield Marker(mark.name, mark.args, dict(mark.kwargs))

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 import pytest
 
 from pytest_muster.compat import test_cases
-from pytest_muster.markers.aliases import Mapping, Meaning
+from pytest_muster.markers.aliases import Marker, MarkerAliases
 
 MOST_RANKS = 126  # their sockets travel to the template in one message
 
 
-def closest(mapping: Mapping, marks: Iterable[pytest.Mark]) -> Meaning | None:
+def closest(mapping: MarkerAliases, marks: Iterable[pytest.Mark]) -> Marker | None:
     return next((each for each in mapping.translate(marks) if each.name == "ranks"), None)
 
 
@@ -26,7 +26,7 @@ def check_size(size: object) -> int:
     return size
 
 
-def sizes(ranks: Meaning) -> list[int]:
+def sizes(ranks: Marker) -> list[int]:
     flat = [each for arg in ranks.args for each in (arg if _is_list(arg) else [arg])]
     return list(dict.fromkeys(map(check_size, flat)))
 
@@ -35,7 +35,7 @@ def _is_list(value: object) -> bool:
     return isinstance(value, list | tuple | range)
 
 
-def _several_sizes(mapping: Mapping, node: pytest.Item) -> list[int]:
+def _several_sizes(mapping: MarkerAliases, node: pytest.Item) -> list[int]:
     # A bad size is left for `requests` to report, as the error of this test alone.
     with contextlib.suppress(ValueError):
         if (ranks := closest(mapping, node.iter_markers())) and len(found := sizes(ranks)) > 1:
@@ -43,7 +43,7 @@ def _several_sizes(mapping: Mapping, node: pytest.Item) -> list[int]:
     return []
 
 
-def parametrize(mapping: Mapping, metafunc: pytest.Metafunc) -> None:
+def parametrize(mapping: MarkerAliases, metafunc: pytest.Metafunc) -> None:
     found = _several_sizes(mapping, metafunc.definition)
     if found and not test_cases.is_parametrized(metafunc, "world_size"):
         if "world_size" not in metafunc.fixturenames:
@@ -52,13 +52,13 @@ def parametrize(mapping: Mapping, metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("world_size", found, scope="session")
 
 
-def multiply_unittest_cases(mapping: Mapping, report: pytest.CollectReport) -> None:
+def multiply_unittest_cases(mapping: MarkerAliases, report: pytest.CollectReport) -> None:
     report.result[:] = [
         variant for node in report.result for variant in _variants(mapping, node) or [node]
     ]
 
 
-def _variants(mapping: Mapping, node: object) -> list[pytest.Item | pytest.Collector]:
+def _variants(mapping: MarkerAliases, node: object) -> list[pytest.Item | pytest.Collector]:
     if not (isinstance(node, pytest.Item) and test_cases.is_unittest(node)):
         return []
     return [test_cases.SizedTestCase.of(node, size) for size in _several_sizes(mapping, node)]

@@ -11,7 +11,7 @@ import pytest
 from pytest_muster.compat import benchmarks
 from pytest_muster.frameworks.backends import BUILT_IN
 from pytest_muster.markers import ranks
-from pytest_muster.markers.aliases import Mapping, Meaning
+from pytest_muster.markers.aliases import Marker, MarkerAliases
 from pytest_muster.markers.needs import Needs
 from pytest_muster.markers.pools import leased_cpus
 
@@ -28,7 +28,7 @@ NOTHING = Request()
 
 class Requests:
     def __init__(self, config: pytest.Config) -> None:
-        self._mapping = Mapping(config)
+        self._mapping = MarkerAliases(config)
         self._times_benchmarks = benchmarks.is_timing(config)
         self._hook_is_used = bool(config.hook.pytest_muster_needs.get_hookimpls())
         added = [name for backends in config.hook.pytest_muster_backends() for name in backends]
@@ -60,7 +60,7 @@ class Requests:
         shares_files = "gang_tmp_path" in getattr(item, "fixturenames", ())
         return Request(needs, _size(item, marker), backend, shares_files)
 
-    def _backend(self, marker: Meaning, needs: Needs) -> str:
+    def _backend(self, marker: Marker, needs: Needs) -> str:
         if unknown := sorted(set(marker.kwargs) - {"backend"}):
             raise ValueError(f"ranks() has no argument {unknown[0]!r}; write ranks(2, backend=...)")
         backend = marker.kwargs.get("backend")
@@ -75,14 +75,14 @@ class Requests:
         return str(backend)
 
 
-def _from_hook(answer: Any) -> Meaning:
+def _from_hook(answer: Any) -> Marker:
     arguments = getattr(answer, "kwargs", answer)
     if not hasattr(arguments, "items"):
         raise ValueError(f"pytest_muster_needs returned {answer!r}; return a dict, or None")
-    return Meaning("needs", getattr(answer, "args", ()), dict(arguments))
+    return Marker("needs", getattr(answer, "args", ()), dict(arguments))
 
 
-def _size(item: pytest.Item, marker: Meaning) -> int:
+def _size(item: pytest.Item, marker: Marker) -> int:
     sizes = ranks.sizes(marker)
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     if "world_size" in parameters:

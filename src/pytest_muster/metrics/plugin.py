@@ -59,7 +59,7 @@ class Metrics:
         self.add(make_metric(name, value, unit, labels))
 
     def add(self, metric: Metric) -> None:
-        seat = self._config.stash.get(keys.SEAT, None)
+        seat = self._config.stash.get(keys.RANK_INFO, None)
         self._unreported.append(replace(metric, rank=seat.rank) if seat else metric)
 
     @pytest.hookimpl(wrapper=True)

@@ -17,11 +17,11 @@ from pytest_muster.node import orders
 from pytest_muster.node.early import EarlyWorkers
 from pytest_muster.node.host import Host
 from pytest_muster.node.orders import News
-from pytest_muster.node.party import Party
-from pytest_muster.node.sampler import ReturningMemory, Sampler
+from pytest_muster.node.party import LocalGang
+from pytest_muster.node.sampler import GpuReleaseWaiter, Sampler
 from pytest_muster.node.templates import Templates
 from pytest_muster.processes.reaper import Exited
-from pytest_muster.processes.supervisor import Gang, Gone
+from pytest_muster.processes.supervisor import GangProcesses, Gone
 from pytest_muster.protocol import messages
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.util.clock import monotonic
@@ -29,7 +29,7 @@ from pytest_muster.util.clock import monotonic
 _ECHO_EVERY = 0.1
 
 
-class Station:
+class NodeAgent:
     def __init__(
         self,
         host: Host,
@@ -47,63 +47,63 @@ class Station:
         self._supervisor = templates.supervisor
         self._invocation: Callable[[], Invocation] | None = invocation
         self._level_every = level_every
-        self._parties: dict[int, Party] = {}  # until they are released
-        self._living: dict[Gang, Party] = {}
+        self._parties: dict[int, LocalGang] = {}  # until they are released
+        self._living: dict[GangProcesses, LocalGang] = {}
         self._answers: deque[News] = deque()
         self._sampler = Sampler(driver, host.gpus)
-        self._returning = ReturningMemory(self._sampler)
+        self._returning = GpuReleaseWaiter(self._sampler)
         self._kernel_kills = limits.out_of_memory_kills()
         self._echo_due = self._level_due = 0.0
 
-    def obey(self, gang: int, order: orders.Order) -> None:
-        if isinstance(order, orders.Start):
+    def obey(self, gang: int, order: orders.NodeCommand) -> None:
+        if isinstance(order, orders.StartRanks):
             self._start(gang, order)
-        elif isinstance(order, orders.Release):
+        elif isinstance(order, orders.AwaitGpuMemory):
             self._returning.expect(self._parties.pop(gang), order.gpu_memory)
         elif (party := self._parties.get(gang)) and party.gang in self._living:
             self._pass_on(party, order)
 
-    def _start(self, number: int, order: orders.Start) -> None:
-        source, assignment = order
+    def _start(self, number: int, order: orders.StartRanks) -> None:
+        recipe, spec = order
         if self._invocation:
             self._invocation().save(self._supervisor.folder)
             self._invocation = None
         if self._driver and self._host.gpus:
             by_uuid = {gpu.uuid: gpu for gpu in self._host.gpus}
-            visible = [by_uuid[uuid] for uuid in assignment.visible_gpus]
-            assignment.environment |= self._driver.visibility(visible)
-        ranks = assignment.site.ranks
-        if self._early is not None and (taken := self._early.take(source, assignment)):
+            visible = [by_uuid[uuid] for uuid in spec.visible_gpus]
+            spec.environment |= self._driver.visibility(visible)
+        ranks = spec.site.ranks
+        if self._early is not None and (taken := self._early.take(recipe, spec)):
             gang, template = taken
         else:
             folder = self._supervisor.folder / str(number)
             folder.mkdir()
-            assignment.save(folder)
-            template = self._templates.get(source)
+            spec.save(folder)
+            template = self._templates.get(recipe)
             gang = self._supervisor.start(template, folder, len(ranks))
-        self._parties[number] = self._living[gang] = Party(number, gang, ranks, template)
+        self._parties[number] = self._living[gang] = LocalGang(number, gang, ranks, template)
 
-    def _pass_on(self, party: Party, order: orders.Order) -> None:
+    def _pass_on(self, party: LocalGang, order: orders.NodeCommand) -> None:
         gang = party.gang
         match order:
-            case orders.Give(tickets):
+            case orders.GiveTickets(tickets):
                 for queue in gang.tickets:
                     queue.give(tickets)
             case orders.TakeBack():
                 answer = orders.TakenBack(len(gang.tickets[0].take_back()))
                 self._answers.append((party.number, party.ranks[0], answer))
-            case orders.Tell(rank, message):
-                gang.channels[party.ranks.index(rank)].offer(message)
-            case orders.Signal(rank, number):
+            case orders.Send(rank, message):
+                gang.channels[party.ranks.index(rank)].try_send(message)
+            case orders.SendSignal(rank, number):
                 party.signal(rank, number)
             case orders.Kill():
                 for rank in party.ranks:
                     party.signal(rank, signal.SIGKILL)
                 if not gang.pids:
-                    gang.keeper.offer("end")
+                    gang.reaper.try_send("end")
             case orders.Abandon():
                 party.is_abandoned = True
-                gang.keeper.socket.shutdown(socket.SHUT_RDWR)
+                gang.reaper.socket.shutdown(socket.SHUT_RDWR)
 
     def poll(self) -> Iterator[News]:
         """Wait briefly for news. Orders may be given while it is read."""
@@ -130,7 +130,7 @@ class Station:
             self._level_due = now + self._level_every
             yield orders.NO_GANG, 0, sampler.level()
 
-    def _hear(self, party: Party, index: int, message: object) -> Iterator[News]:
+    def _hear(self, party: LocalGang, index: int, message: object) -> Iterator[News]:
         rank = party.ranks[max(0, index)]
         match message:
             case messages.Phase(test):
@@ -150,19 +150,19 @@ class Station:
                 message = self._part_with(party)
         yield party.number, rank, message
 
-    def _examine(self, party: Party, rank: int, code: int) -> orders.Remains:
+    def _examine(self, party: LocalGang, rank: int, code: int) -> orders.ExitEvidence:
         remains = party.remains(rank, code)
-        if not (remains.was_struck and code == -signal.SIGKILL):
+        if not (remains.killed_externally and code == -signal.SIGKILL):
             return remains
         kills, self._kernel_kills = self._kernel_kills, limits.out_of_memory_kills()
         return remains._replace(ran_out_of_memory=self._kernel_kills > kills)
 
-    def _part_with(self, party: Party) -> orders.Left:
+    def _part_with(self, party: LocalGang) -> orders.GangExited:
         del self._living[party.gang]
         party.close()
         if party.gang.pids:
-            return orders.Left()
+            return orders.GangExited()
         if party.is_abandoned:  # its template hangs
             party.template.kill()
             sleep(0.1)
-        return orders.Left(self._templates.fault(party.template))
+        return orders.GangExited(self._templates.fault(party.template))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import select
 
 from pytest_muster.node.templates import Templates
-from pytest_muster.processes.supervisor import Gang, Template
+from pytest_muster.processes.supervisor import GangProcesses, Template
 from pytest_muster.protocol.messages import Reply
-from pytest_muster.protocol.spec import Assignment, Source
+from pytest_muster.protocol.spec import StartRecipe, WorkerSpec
 from pytest_muster.startup.last_start import EarlyWorker
 from pytest_muster.util.clock import monotonic
 
@@ -21,33 +21,33 @@ class EarlyWorkers:
     def __init__(self, templates: Templates) -> None:
         self.first_wave: list[EarlyWorker] = []  # what the next run can begin with
         self._templates = templates
-        self._waiting: dict[int, tuple[EarlyWorker, Gang, Template]] = {}
+        self._waiting: dict[int, tuple[EarlyWorker, GangProcesses, Template]] = {}
         self._is_first_wave = True
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
-    def start(self, source: Source, assignment: Assignment) -> None:
-        supervisor, worker = self._templates.supervisor, _describe(assignment)
-        folder = supervisor.folder / f"early{worker.lane}"
+    def start(self, recipe: StartRecipe, spec: WorkerSpec) -> None:
+        supervisor, worker = self._templates.supervisor, _describe(spec)
+        folder = supervisor.folder / f"early{worker.worker_index}"
         folder.mkdir()
-        assignment.save(folder)
-        template = self._templates.get(source)
-        self._waiting[worker.lane] = worker, supervisor.start(template, folder, 1), template
+        spec.save(folder)
+        template = self._templates.get(recipe)
+        self._waiting[worker.worker_index] = worker, supervisor.start(template, folder, 1), template
 
-    def take(self, source: Source, assignment: Assignment) -> tuple[Gang, Template] | None:
+    def take(self, recipe: StartRecipe, spec: WorkerSpec) -> tuple[GangProcesses, Template] | None:
         """The worker that was started for this assignment, if the guess was right."""
-        wanted = _describe(assignment)
-        is_ordinary = not (assignment.backend or assignment.files or assignment.earlier_results)
-        if self._is_first_wave and is_ordinary and source.mode == "preload":
+        wanted = _describe(spec)
+        is_ordinary = not (spec.backend or spec.files or spec.earlier_results)
+        if self._is_first_wave and is_ordinary and recipe.mode == "preload":
             self.first_wave.append(wanted)
-        if wanted.lane not in self._waiting:
+        if wanted.worker_index not in self._waiting:
             return None
-        worker, gang, template = self._waiting[wanted.lane]
-        if not (is_ordinary and worker == wanted and _hand_over(gang, assignment)):
-            self._dismiss([wanted.lane])  # Two processes must not have one name at a time.
+        worker, gang, template = self._waiting[wanted.worker_index]
+        if not (is_ordinary and worker == wanted and _hand_over(gang, spec)):
+            self._dismiss([wanted.worker_index])  # Two processes must not have one name at a time.
             return None
-        del self._waiting[wanted.lane]
+        del self._waiting[wanted.worker_index]
         return gang, template
 
     def end_first_wave(self) -> None:
@@ -59,31 +59,31 @@ class EarlyWorkers:
 
     def _dismiss(self, lanes: list[int]) -> None:
         """Let them end their sessions, which undoes whatever the suite has set up in them."""
-        gangs = [self._waiting.pop(lane)[1] for lane in lanes]
+        gangs = [self._waiting.pop(worker_index)[1] for worker_index in lanes]
         for gang in gangs:
-            gang.channels[0].offer(Reply(None))
+            gang.channels[0].try_send(Reply(None))
         deadline = monotonic() + _TO_END
         for gang in gangs:
             poll = select.poll()
-            poll.register(gang.keeper.socket, select.POLLIN)
-            while not gang.keeper.ended and poll.poll(max(0, deadline - monotonic()) * 1000):
-                gang.keeper.drain()
+            poll.register(gang.reaper.socket, select.POLLIN)
+            while not gang.reaper.ended and poll.poll(max(0, deadline - monotonic()) * 1000):
+                gang.reaper.drain()
             self._templates.supervisor.forget(gang)
 
 
-def _hand_over(gang: Gang, assignment: Assignment) -> bool:
+def _hand_over(gang: GangProcesses, spec: WorkerSpec) -> bool:
     """Returns False if the worker has stopped waiting."""
     try:
-        gang.channels[0].send(Reply(assignment))
+        gang.channels[0].send(Reply(spec))
     except OSError:
         return False
     return True
 
 
-def _describe(assignment: Assignment) -> EarlyWorker:
-    variables = assignment.environment.items()
+def _describe(spec: WorkerSpec) -> EarlyWorker:
+    variables = spec.environment.items()
     return EarlyWorker(
-        assignment.lane,
+        spec.worker_index,
         {name: value for name, value in variables if not name.startswith(_DECIDED_LATER)},
-        assignment.resized_threads,
+        spec.resized_threads,
     )

@@ -24,7 +24,7 @@ class Host(NamedTuple):
     address: str = ""
 
 
-def survey(driver: Driver | None, cores: int, slots: int, budget: int | None) -> Host:
+def detect_host(driver: Driver | None, cores: int, slots: int, budget: int | None) -> Host:
     gpus = list(driver.gpus) if driver else []
     if leased := os.environ.get(LEASED_GPUS):
         gpus = [gpu for gpu in gpus if gpu.uuid in leased.split(",")] or gpus

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pytest_muster.protocol.spec import Assignment, Fault, Source
+from pytest_muster.protocol.spec import ForkFailure, StartRecipe, WorkerSpec
 
 
-class Start(NamedTuple):
-    source: Source
-    assignment: Assignment
+class StartRanks(NamedTuple):
+    recipe: StartRecipe
+    spec: WorkerSpec
 
 
-class Give(NamedTuple):
+class GiveTickets(NamedTuple):
     tickets: tuple[int, ...]
 
 
@@ -20,12 +20,12 @@ class TakeBack(NamedTuple):
     """Answered by `TakenBack`."""
 
 
-class Tell(NamedTuple):
+class Send(NamedTuple):
     rank: int
     message: object
 
 
-class Signal(NamedTuple):
+class SendSignal(NamedTuple):
     rank: int
     number: int
 
@@ -38,13 +38,15 @@ class Abandon(NamedTuple):
     """Stop waiting for processes that will not die."""
 
 
-class Release(NamedTuple):
-    """For a gang that is gone. Answered by `Vacated`, once its GPU memory is back."""
+class AwaitGpuMemory(NamedTuple):
+    """For a gang that is gone. Answered by `GpuMemoryFreed`, once its GPU memory is back."""
 
     gpu_memory: int  # what it may have held on a GPU
 
 
-Order = Start | Give | TakeBack | Tell | Signal | Kill | Abandon | Release
+NodeCommand = (
+    StartRanks | GiveTickets | TakeBack | Send | SendSignal | Kill | Abandon | AwaitGpuMemory
+)
 
 
 class TakenBack(NamedTuple):
@@ -65,26 +67,26 @@ class Sampled(NamedTuple):
     gpu_memory: dict[str, int | None]  # by device; None is unknown
 
 
-class Remains(NamedTuple):
+class ExitEvidence(NamedTuple):
     """Comes before a rank's exit, and before the end of a test in which it was signalled."""
 
     stacks: str = ""
     output: str = ""
     ran_out_of_memory: bool = False  # the kernel has killed it for that
-    was_struck: bool = False  # something outside the run has told it to die
+    killed_externally: bool = False  # something outside the run has told it to die
 
 
-class Left(NamedTuple):
+class GangExited(NamedTuple):
     """Nothing is left of a gang on this machine."""
 
-    fault: Fault | None = None  # why it was never forked
+    fault: ForkFailure | None = None  # why it was never forked
 
 
-class Vacated(NamedTuple):
+class GpuMemoryFreed(NamedTuple):
     complaint: str = ""
 
 
-class Level(NamedTuple):
+class NodeUsage(NamedTuple):
     """How full the machine is. Belongs to no gang."""
 
     memory: int  # taken since the run began

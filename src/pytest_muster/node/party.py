@@ -7,17 +7,17 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pytest_muster.node.orders import News, Output, Remains, Sampled
+from pytest_muster.node.orders import ExitEvidence, News, Output, Sampled
 from pytest_muster.processes import output
-from pytest_muster.processes.supervisor import Gang, Template
-from pytest_muster.protocol.spec import Files
+from pytest_muster.processes.supervisor import GangProcesses, Template
+from pytest_muster.protocol.spec import OutputFiles
 from pytest_muster.util.clock import monotonic
 
 _ORDERS_TO_DIE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(slots=True)
-class Stint:
+class TestSample:
     """One test's time in these ranks."""
 
     test: int
@@ -34,15 +34,15 @@ class Stint:
         return bool(higher)
 
 
-class Party:
+class LocalGang:
     """Ranks go by their numbers in the whole gang."""
 
-    def __init__(self, number: int, gang: Gang, ranks: range, template: Template) -> None:
+    def __init__(self, number: int, gang: GangProcesses, ranks: range, template: Template) -> None:
         self.number = number
         self.gang = gang
         self.ranks = ranks
         self.template = template
-        self.stint: Stint | None = None
+        self.stint: TestSample | None = None
         self.gpu_pids: set[int] = set()
         self.is_abandoned = False
         self._followers: dict[int, output.Follower] = {}
@@ -61,7 +61,7 @@ class Party:
         self._followers[rank] = output.Follower(self._files(rank).uncaptured)
 
     def entered(self, rank: int, test: int) -> None:
-        self.stint = self.stint or Stint(test, monotonic())
+        self.stint = self.stint or TestSample(test, monotonic())
         self.stint.ranks.add(rank)
 
     def left_test(self, rank: int) -> None:
@@ -74,22 +74,22 @@ class Party:
             if text := follower.read():
                 yield self.number, rank, Output(text)
 
-    def stacks_if_signalled(self, rank: int) -> Remains | None:
+    def stacks_if_signalled(self, rank: int) -> ExitEvidence | None:
         if self._signalled.get(rank, signal.SIGKILL) == signal.SIGKILL:
             return None
         del self._signalled[rank]
         path = self._files(rank).stacks
         stacks = output.tail(path)
         path.write_bytes(b"")  # it may have ended just in time, and go on to other tests
-        return Remains(stacks)
+        return ExitEvidence(stacks)
 
-    def remains(self, rank: int, code: int) -> Remains:
+    def remains(self, rank: int, code: int) -> ExitEvidence:
         files = self._files(rank)
         texts = (output.tail(path) for path in (files.uncaptured, files.stdout, files.stderr))
-        return Remains(
+        return ExitEvidence(
             output.tail(files.stacks),
             "\n".join(text.rstrip("\n") for text in texts if text),
-            was_struck=-code in _ORDERS_TO_DIE and self._signalled.get(rank) != -code,
+            killed_externally=-code in _ORDERS_TO_DIE and self._signalled.get(rank) != -code,
         )
 
     def close(self) -> None:
@@ -97,5 +97,5 @@ class Party:
             follower.close()
         shutil.rmtree(self.gang.folder, ignore_errors=True)
 
-    def _files(self, rank: int) -> Files:
-        return Files.of(self.gang.folder, rank)
+    def _files(self, rank: int) -> OutputFiles:
+        return OutputFiles.of(self.gang.folder, rank)

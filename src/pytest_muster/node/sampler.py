@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pytest_muster.machine import limits
 from pytest_muster.machine.gpus import Driver, Gpu, GpuError
 from pytest_muster.machine.usage import gpu_share, proportional_ram
-from pytest_muster.node.orders import Level, News, Sampled, Vacated
-from pytest_muster.node.party import Party, Stint
+from pytest_muster.node.orders import GpuMemoryFreed, News, NodeUsage, Sampled
+from pytest_muster.node.party import LocalGang, TestSample
 from pytest_muster.util.clock import monotonic
 
 Figures = dict[str, dict[int, int | None] | None]
@@ -27,7 +27,7 @@ class Sampler:
         self._due = 0.0
         self._ram_due = 0.0
         self._ids_match = False  # whether the driver has been seen to name one of our processes
-        self._taken: list[tuple[Party, Stint, Sampled]] = []
+        self._taken: list[tuple[LocalGang, TestSample, Sampled]] = []
         self._strangers = {pid for pids in self.figures().values() for pid in pids or ()}
         self._available_at_first = limits.memory().available
 
@@ -48,9 +48,11 @@ class Sampler:
                 return list(map(self._driver.free, self.gpus))
         return []
 
-    def level(self) -> Level:
+    def level(self) -> NodeUsage:
         in_use = (gpu.total - free for gpu, free in zip(self.gpus, self.free(), strict=False))
-        return Level(max(0, self._available_at_first - limits.memory().available), tuple(in_use))
+        return NodeUsage(
+            max(0, self._available_at_first - limits.memory().available), tuple(in_use)
+        )
 
     def held_by_our_processes(self, figures: Iterable[Mapping[int, int | None]]) -> int:
         """Bytes of those that started after the run did, and that the driver still lists."""
@@ -59,7 +61,7 @@ class Sampler:
         )
         return sum(size or 0 for size in sizes) if self._ids_match else 0
 
-    def take(self, parties: Iterable[Party], now: float) -> None:
+    def take(self, parties: Iterable[LocalGang], now: float) -> None:
         if now < self._due:
             return
         trees = {
@@ -106,12 +108,12 @@ class _Awaited(NamedTuple):
     free: int  # on all GPUs together, when it died
 
 
-class ReturningMemory:
+class GpuReleaseWaiter:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._awaited: dict[Party, _Awaited] = {}
+        self._awaited: dict[LocalGang, _Awaited] = {}
 
-    def expect(self, party: Party, held: int) -> None:
+    def expect(self, party: LocalGang, held: int) -> None:
         """`held` is what it may have held on a GPU."""
         pids, free = party.gpu_pids | set(party.gang.pids), sum(self._sampler.free()) if held else 0
         self._awaited[party] = _Awaited(pids, held, monotonic(), free)
@@ -137,4 +139,4 @@ class ReturningMemory:
                 if unexplained > held // 4 and free < free_at_death + held // 2:
                     continue
             del self._awaited[party]
-            yield party.number, party.ranks[0], Vacated(complaint)
+            yield party.number, party.ranks[0], GpuMemoryFreed(complaint)

@@ -13,10 +13,10 @@ from pytest_muster.compat import cpython
 from pytest_muster.processes import output
 from pytest_muster.processes.channel import Channel
 from pytest_muster.processes.supervisor import Supervisor, Template
-from pytest_muster.protocol.spec import Fault, Source
+from pytest_muster.protocol.spec import ForkFailure, StartRecipe
 from pytest_muster.startup import serving
 from pytest_muster.startup.imports import Import
-from pytest_muster.startup.preloading import Order, Preloader
+from pytest_muster.startup.preloading import ImportList, Preloader
 from pytest_muster.worker import main
 
 
@@ -31,7 +31,7 @@ class Templates:
     def __init__(
         self,
         supervisor: Supervisor,
-        origin: keys.Origin,
+        origin: keys.InitialState,
         folder: Path,
         hash_seed: str,
         main: str = main.__name__,
@@ -63,13 +63,13 @@ class Templates:
             main.serve_session(forked, self.supervisor.folder, preloader, session)
         self._of_session = forked
 
-    def get(self, source: Source) -> Template:
-        is_fork = source.mode == "fork"
-        base = self._of_session if is_fork else self._with(source.libraries, None)
+    def get(self, recipe: StartRecipe) -> Template:
+        is_fork = recipe.mode == "fork"
+        base = self._of_session if is_fork else self._with(recipe.libraries, None)
         assert base
-        return self._with(source.learned, base) if source.learned else base
+        return self._with(recipe.learned, base) if recipe.learned else base
 
-    def _with(self, order: Order, parent: Template | None) -> Template:
+    def _with(self, order: ImportList, parent: Template | None) -> Template:
         """A template that has made exactly these imports. An import cannot be taken back."""
         wanted = list(order.imports)
         usable = (
@@ -92,7 +92,7 @@ class Templates:
             entry.template.kill()
         self._entries = []
 
-    def fault(self, template: Template) -> Fault:
+    def fault(self, template: Template) -> ForkFailure:
         entry = next((each for each in self._entries if each.template is template), None)
         if entry and entry.parent and entry.parent.trouble() and not template.has_served():
             template = entry.parent
@@ -100,7 +100,7 @@ class Templates:
             self._entries = [e for e in self._entries if template not in (e.template, e.parent)]
             culprit = unsafe.module or serving.last_import(self.supervisor.folder, template.pid)
             unsafe = unsafe._replace(module=culprit)
-        return Fault(unsafe, output.tail(self.supervisor.log))
+        return ForkFailure(unsafe, output.tail(self.supervisor.log))
 
     def _start(self) -> Template:
         env = dict(self._origin.environment)

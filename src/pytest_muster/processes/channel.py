@@ -81,7 +81,7 @@ class Channel:
             if data:
                 self.socket.sendall(data)
 
-    def offer(self, message: object, descriptors: Sequence[int] = ()) -> None:
+    def try_send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """Send to a peer that may be dead. Its death is noticed by the reading side."""
         with contextlib.suppress(OSError):
             self.send(message, descriptors)
@@ -105,7 +105,7 @@ class Channel:
             data += more
         return data
 
-    def has_mail(self, timeout: float = 0) -> bool:
+    def readable(self, timeout: float = 0) -> bool:
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)
         return bool(poll.poll(timeout * 1000))
@@ -147,7 +147,7 @@ def adopt(descriptor: int) -> Socket:
     return connection
 
 
-class Tickets:
+class WorkQueue:
     def __init__(self) -> None:
         self._writer, self.reader = socket_pair()
 
@@ -169,7 +169,7 @@ class Tickets:
         self.reader.close()
 
 
-def take(reader: Socket, *, wait: bool) -> int | None:
+def take_ticket(reader: Socket, *, wait: bool) -> int | None:
     try:
         data = reader.recv(_TICKET.size, 0 if wait else socket.MSG_DONTWAIT)
     except BlockingIOError:

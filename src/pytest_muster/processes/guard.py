@@ -9,21 +9,21 @@ from pathlib import Path
 
 from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.processes.parenting import Parenting
+from pytest_muster.processes.watcher import ChildWatcher
 
 
 def main(descriptor: str, *command: str) -> None:
     owner = Channel(adopt(int(descriptor)))
-    parenting = Parenting(owner)
+    watcher = ChildWatcher(owner)
     litter: list[str] = []
     try:
         program = tree.fork(functools.partial(_become, command, os.getpid()))
         while not owner.ended:
-            parenting.wait()
+            watcher.wait()
             litter += owner.drain()
             if (code := dict(tree.reap()).get(program)) is not None:
                 tree.kill_descendants()
-                owner.offer(code)
+                owner.try_send(code)
     finally:
         tree.kill_descendants()
         shutil.rmtree(command[-1], ignore_errors=True)

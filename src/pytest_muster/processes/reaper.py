@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.processes.parenting import Parenting
+from pytest_muster.processes.watcher import ChildWatcher
 
 
 class Spawned(NamedTuple):
-    keeper: int
+    reaper: int
     ranks: tuple[int, ...]
 
 
@@ -34,32 +34,32 @@ class Forked(NamedTuple):
     tickets: int
 
 
-def keep(folder: str, descriptors: Sequence[int]) -> Forked:
+def start_ranks(folder: str, descriptors: Sequence[int]) -> Forked:
     """Become a keeper. This returns only in the ranks, so that they have none of its frames.
 
     `descriptors` holds the keeper's channel, and then each rank's channel and tickets.
     """
     channel = Channel(adopt(descriptors[0]))
-    parenting = Parenting(channel)
-    keeper = os.getpid()
+    watcher = ChildWatcher(channel)
+    reaper = os.getpid()
     living: dict[int, int] = {}
     try:
         for rank, ends in enumerate(zip(descriptors[1::2], descriptors[2::2], strict=True)):
             if pid := tree.fork_quietly():
                 living[pid] = rank
                 continue
-            parenting.leave()
-            tree.die_with(keeper)
+            watcher.leave()
+            tree.die_with(reaper)
             for descriptor in set(descriptors[1:]) - set(ends):
                 os.close(descriptor)
             return Forked(folder, rank, *ends)
         for descriptor in descriptors[1:]:
             os.close(descriptor)
-        channel.offer(Spawned(keeper, tuple(living)))
-        while living and not parenting.wait():
+        channel.try_send(Spawned(reaper, tuple(living)))
+        while living and not watcher.wait():
             for pid, code in tree.reap():
                 if pid in living:
-                    channel.offer(Exited(living.pop(pid), code))
+                    channel.try_send(Exited(living.pop(pid), code))
     except BaseException:
         os.write(2, traceback.format_exc().encode(errors="replace"))
     tree.kill_descendants()

@@ -80,7 +80,7 @@ class Service:
             raise EOFError
 
     def remove_at_end(self, path: str) -> None:
-        self._line.offer(path)
+        self._line.try_send(path)
 
     def has_ended(self, within: float = 0) -> bool:
         return bool(wait([self._line.socket], within))

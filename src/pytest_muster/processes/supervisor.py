@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_muster.processes import template, tree
-from pytest_muster.processes.channel import Channel, Tickets, socket_pair
+from pytest_muster.processes.channel import Channel, WorkQueue, socket_pair
 from pytest_muster.processes.output import redirect
 from pytest_muster.processes.reaper import Exited, Spawned
 
@@ -36,7 +36,7 @@ class Template:
         self._unsafe: template.Unsafe | None = None
 
     def load(self, imports: object) -> None:
-        self.channel.offer(template.Load(imports))
+        self.channel.try_send(template.Load(imports))
 
     def trouble(self) -> template.Unsafe | None:
         """Why this template forks no more gangs, if that is so."""
@@ -61,15 +61,15 @@ class Template:
                 tree.send_signal(pid, signal.SIGKILL)
 
 
-class Gang:
+class GangProcesses:
     """The processes of one gang, as seen from outside."""
 
-    def __init__(self, folder: Path, keeper: Channel, channels: list[Channel]) -> None:
+    def __init__(self, folder: Path, reaper: Channel, channels: list[Channel]) -> None:
         self.folder = folder
-        self.keeper = keeper
+        self.reaper = reaper
         self.channels = channels
-        self.tickets = [Tickets() for _ in channels]
-        self.keeper_pid = 0  # known together with `pids`
+        self.tickets = [WorkQueue() for _ in channels]
+        self.reaper_pid = 0  # known together with `pids`
         self.pids: tuple[int, ...] = ()
         self.exit_codes: dict[int, int] = {}
 
@@ -78,7 +78,7 @@ class Gang:
             tree.send_signal(self.pids[rank], number)
             # A test may have stopped itself, or its whole process group.
             tree.send_signal(self.pids[rank], signal.SIGCONT)
-            tree.send_signal(self.keeper_pid, signal.SIGCONT)
+            tree.send_signal(self.reaper_pid, signal.SIGCONT)
 
     def processes(self, rank: int) -> list[int]:
         """A rank and its descendants. Those that detached themselves count as rank 0's."""
@@ -86,7 +86,7 @@ class Gang:
             return []
         roots = [self.pids[rank]]
         if rank == 0:
-            roots += set(tree.children(self.keeper_pid)) - set(self.pids)
+            roots += set(tree.children(self.reaper_pid)) - set(self.pids)
         return [pid for root in roots for pid in (root, *tree.descendants(root))]
 
 
@@ -96,7 +96,7 @@ class Supervisor:
         self._templates: list[Template] = []
         self._forked: list[int] = []
         self._interpreters: list[subprocess.Popen[bytes]] = []
-        self._gangs: set[Gang] = set()
+        self._gangs: set[GangProcesses] = set()
         self._selector = selectors.PollSelector()  # unlike epoll, it has no state to inherit
 
     @functools.cached_property
@@ -145,7 +145,7 @@ class Supervisor:
     def branch(self, parent: Template) -> Template:
         ours, theirs = socket_pair()
         with theirs:
-            parent.channel.offer(template.Branch(), [theirs.fileno()])
+            parent.channel.try_send(template.ForkTemplate(), [theirs.fileno()])
         return self._add_template(Channel(ours), None)
 
     def _add_template(self, channel: Channel, pid: int | None) -> Template:
@@ -153,15 +153,15 @@ class Supervisor:
         self._templates[-1].pid = pid
         return self._templates[-1]
 
-    def start(self, parent: Template, folder: Path, ranks: int) -> Gang:
+    def start(self, parent: Template, folder: Path, ranks: int) -> GangProcesses:
         _allow_open_files(sum(len(gang.channels) for gang in self._gangs) + ranks)
         pairs = [socket_pair() for _ in range(1 + ranks)]
-        keeper, *channels = (Channel(ours) for ours, _ in pairs)
-        gang = Gang(folder, keeper, channels)
+        reaper, *channels = (Channel(ours) for ours, _ in pairs)
+        gang = GangProcesses(folder, reaper, channels)
         descriptors = [pairs[0][1].fileno()]
         for (_, theirs), tickets in zip(pairs[1:], gang.tickets, strict=True):
             descriptors += theirs.fileno(), tickets.reader.fileno()
-        parent.channel.offer(template.Fork(str(folder)), descriptors)
+        parent.channel.try_send(template.Fork(str(folder)), descriptors)
         for rank, (ours, theirs) in enumerate(pairs, start=-1):
             theirs.close()
             self._selector.register(ours, selectors.EVENT_READ, (gang, rank))
@@ -172,14 +172,16 @@ class Supervisor:
         """Make `poll` return as soon as this channel has something to read."""
         self._selector.register(channel.socket, selectors.EVENT_READ, (None, 0))
 
-    def poll(self, timeout: float) -> Iterator[tuple[Gang, int, Any]]:
+    def poll(self, timeout: float) -> Iterator[tuple[GangProcesses, int, Any]]:
         """Each gang's news with its rank, or -1 for the keeper. A rank's words precede its exit."""
         for key, _ in self._selector.select(timeout):
             gang, rank = key.data
             if gang in self._gangs:
-                yield from self._hear_rank(gang, rank) if rank >= 0 else self._hear_keeper(gang)
+                yield from self._hear_rank(gang, rank) if rank >= 0 else self._read_reaper(gang)
 
-    def _hear_rank(self, gang: Gang, rank: int) -> Iterator[tuple[Gang, int, Any]]:
+    def _hear_rank(
+        self, gang: GangProcesses, rank: int
+    ) -> Iterator[tuple[GangProcesses, int, Any]]:
         channel = gang.channels[rank]
         if not channel.ended:
             messages = channel.drain()
@@ -188,15 +190,15 @@ class Supervisor:
             for message in messages:
                 yield gang, rank, message
 
-    def _hear_keeper(self, gang: Gang) -> Iterator[tuple[Gang, int, Any]]:
-        for message in gang.keeper.drain():
+    def _read_reaper(self, gang: GangProcesses) -> Iterator[tuple[GangProcesses, int, Any]]:
+        for message in gang.reaper.drain():
             if isinstance(message, Spawned):
-                gang.keeper_pid, gang.pids = message
+                gang.reaper_pid, gang.pids = message
             elif isinstance(message, Exited):
                 yield from self._hear_rank(gang, message.rank)
                 gang.exit_codes[message.rank] = message.code
                 yield gang, message.rank, message
-        if gang.keeper.ended:
+        if gang.reaper.ended:
             for rank in range(len(gang.channels)):
                 yield from self._hear_rank(gang, rank)
                 if gang.pids and rank not in gang.exit_codes:  # ranks die with their keeper
@@ -205,10 +207,10 @@ class Supervisor:
             self.forget(gang)
             yield gang, -1, Gone()
 
-    def forget(self, gang: Gang) -> None:
+    def forget(self, gang: GangProcesses) -> None:
         """Hang up, which tells the keeper to end whatever is left."""
         self._gangs.discard(gang)
-        for channel in gang.keeper, *gang.channels:
+        for channel in gang.reaper, *gang.channels:
             with contextlib.suppress(KeyError, ValueError):
                 self._selector.unregister(channel.socket)
             channel.close()

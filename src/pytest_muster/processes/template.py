@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pytest_muster.processes import reaper, tree
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.processes.parenting import Parenting
+from pytest_muster.processes.watcher import ChildWatcher
 
 
 class Fork(NamedTuple):
@@ -19,7 +19,7 @@ class Fork(NamedTuple):
     folder: str
 
 
-class Branch(NamedTuple):
+class ForkTemplate(NamedTuple):
     """Fork a second template, which serves the channel that this message carries."""
 
 
@@ -45,14 +45,14 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
 
     `folder` is the run's. It is removed here if the controller cannot do it.
     """
-    parenting = Parenting(channel)
-    channel.offer(Serving(os.getpid()))
+    watcher = ChildWatcher(channel)
+    channel.try_send(Serving(os.getpid()))
     ours: set[int] = set()
     fit = True
     while fit or ours:
-        has_mail = parenting.wait()
+        readable = watcher.wait()
         _bury(ours)
-        if not has_mail:
+        if not readable:
             continue
         try:
             request, descriptors = channel.receive()
@@ -63,18 +63,18 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
         match request if fit else None:
             case Load(imports):
                 if unsafe := load(imports):
-                    channel.offer(unsafe)
+                    channel.try_send(unsafe)
                     fit = False
-            case Fork() | Branch() if pid := tree.fork_quietly():
+            case Fork() | ForkTemplate() if pid := tree.fork_quietly():
                 ours.add(pid)
             case Fork(gang_folder):
-                parenting.leave()
-                return reaper.keep(gang_folder, descriptors)
-            case Branch():
-                parenting.leave()
+                watcher.leave()
+                return reaper.start_ranks(gang_folder, descriptors)
+            case ForkTemplate():
+                watcher.leave()
                 channel, ours = Channel(adopt(descriptors.pop())), set()
-                parenting = Parenting(channel)
-                channel.offer(Serving(os.getpid()))
+                watcher = ChildWatcher(channel)
+                channel.try_send(Serving(os.getpid()))
         for descriptor in descriptors:
             os.close(descriptor)
     tree.kill_descendants()

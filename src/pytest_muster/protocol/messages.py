@@ -6,8 +6,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pytest_muster.frameworks.backends.base import Footing
-from pytest_muster.scheduling.model import Held
+from pytest_muster.frameworks.backends.base import SyncState
+from pytest_muster.scheduling.model import Retained
 from pytest_muster.startup.hidden import Stale
 from pytest_muster.startup.imports import Import
 
@@ -51,7 +51,7 @@ class CannotJoin(NamedTuple):
     reason: str
 
 
-class Meet(NamedTuple):
+class AllGather(NamedTuple):
     value: object
 
 
@@ -65,15 +65,15 @@ class Raised(NamedTuple):
     """A rank has failed, and will not reach whatever the others wait in."""
 
     at: float
-    is_echo: bool  # of another rank's end
+    is_secondary: bool  # of another rank's end
     was_interrupted: bool
 
 
-class Answered(NamedTuple):
+class InterruptAck(NamedTuple):
     """An interruption has been raised inside the test."""
 
 
-class Arrived(NamedTuple):
+class AtTeardown(NamedTuple):
     """Teardown is next, and waits for a ticket."""
 
     test: int
@@ -93,7 +93,7 @@ class Usage(NamedTuple):
 
     memory: int | None = None
     gpu_memory: dict[str, int] | None = None  # by device
-    earlier_surplus: Held = Held()
+    earlier_surplus: Retained = Retained()
 
 
 class Warned(NamedTuple):
@@ -110,12 +110,12 @@ class Done:
     reports: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[Warned] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
-    held: Held | None = None  # if it has changed; the worker then waits to hear how to go on
+    held: Retained | None = None  # if it has changed; the worker then waits to hear how to go on
     retires: bool = False
     interrupted: bool = False
     fault: bool = False
     ran_out_of: str = ""  # "gpu" or "ram"
-    footing: Footing | None = None
+    sync_state: SyncState | None = None
     imported: list[tuple[str, bool]] | None = None  # module, and whether it can be imported ahead
     stale: list[Stale] | None = None  # The test imported these, so its result is void.
 
@@ -135,7 +135,7 @@ def unpack(data: Any) -> object:
     if len(data) == len(Phase._fields):
         return Phase._make(data)
     reports, (memory, gpu_memory, surplus) = data
-    return Done(reports, usage=Usage(memory, gpu_memory, Held._make(surplus)))
+    return Done(reports, usage=Usage(memory, gpu_memory, Retained._make(surplus)))
 
 
 class Recorded(NamedTuple):
@@ -172,7 +172,7 @@ class Interrupt(NamedTuple):
     reason: str
 
 
-class Course(enum.Enum):
+class NextAction(enum.Enum):
     GO_ON = enum.auto()
     RETIRE = enum.auto()
     ABANDON = enum.auto()  # other ranks may be dead, so do not wait for them

@@ -8,25 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_muster.frameworks.backends.base import Site
+from pytest_muster.frameworks.backends.base import NodeRanks
 from pytest_muster.processes.template import Unsafe
-from pytest_muster.startup.preloading import Order
+from pytest_muster.startup.preloading import ImportList
 
 Features = tuple[tuple[str, object], ...]  # Each is a path into a value, and what lies there.
 Description = tuple[tuple[str, Features], ...]  # A test has features for each of its arguments.
 
-NOTHING = Order([])
+NO_IMPORTS = ImportList([])
 
 
-class Source(NamedTuple):
+class StartRecipe(NamedTuple):
     """Where one gang comes from."""
 
     mode: str
-    libraries: Order = NOTHING  # those that loading the suite imports
-    learned: Order | None = None  # those that tests import
+    libraries: ImportList = NO_IMPORTS  # those that loading the suite imports
+    learned: ImportList | None = None  # those that tests import
 
 
-class Fault(NamedTuple):
+class ForkFailure(NamedTuple):
     """Why a gang was never forked."""
 
     unsafe: Unsafe | None  # None if its template still serves
@@ -34,13 +34,13 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Assignment:
+class WorkerSpec:
     """Everything that a gang needs in order to start. It lies in the gang's folder."""
 
     mode: str
-    lane: int
+    worker_index: int
     ranks: int
-    site: Site
+    site: NodeRanks
     backend: str
     run_id: str
     environment: dict[str, str]
@@ -62,9 +62,9 @@ class Assignment:
         (folder / "assignment").write_bytes(pickle.dumps(self))
 
     @staticmethod
-    def read(folder: Path) -> Assignment:
-        assignment: Assignment = pickle.loads((folder / "assignment").read_bytes())
-        return assignment
+    def read(folder: Path) -> WorkerSpec:
+        spec: WorkerSpec = pickle.loads((folder / "assignment").read_bytes())
+        return spec
 
 
 class Invocation(NamedTuple):
@@ -93,7 +93,7 @@ class Invocation(NamedTuple):
         return invocation
 
 
-class Files(NamedTuple):
+class OutputFiles(NamedTuple):
     """Where one rank's output goes."""
 
     uncaptured: Path
@@ -102,5 +102,5 @@ class Files(NamedTuple):
     stacks: Path
 
     @classmethod
-    def of(cls, folder: Path, rank: int) -> Files:
+    def of(cls, folder: Path, rank: int) -> OutputFiles:
         return cls(*(folder / f"{name}{rank}" for name in cls._fields))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from pytest_muster.history.records import Load
+from pytest_muster.history.records import UsagePeriod
 from pytest_muster.reports.timeline import Bar, Part, Timeline
 
 Use = Literal[
@@ -55,9 +55,9 @@ def _uses(part: Part, *, is_whole: bool) -> Iterable[tuple[Use, float]]:
     firsts = _first_attempts(part.bars)
     all_started = firsts[-1].start if firsts else first
     all_ended = last_to_end(firsts).end if firsts else first
-    stretches = [(first, all_started), (all_started, all_ended), (all_ended, end)]
-    works = [_work(part.bars, *stretch, slots) for stretch in stretches[:2]]
-    waiting, trailing = (b - a - work for (a, b), work in zip(stretches, works, strict=False))
+    spans = [(first, all_started), (all_started, all_ended), (all_ended, end)]
+    works = [_work(part.bars, *span, slots) for span in spans[:2]]
+    waiting, trailing = (b - a - work for (a, b), work in zip(spans, works, strict=False))
     with_fixtures = (bar for bar in firsts if bar.attempt.setup_duration > PYTESTS_OWN_TIME)
     setups = sum(bar.attempt.setup_duration * _width(bar, slots) for bar in with_fixtures)
     fixtures = min(setups, sum(works))
@@ -112,7 +112,7 @@ def _work(bars: Sequence[Bar], start: float, end: float, slots: float) -> float:
 
 
 def _readings(
-    loads: Sequence[Load], start: float, end: float, slots: float
+    loads: Sequence[UsagePeriod], start: float, end: float, slots: float
 ) -> tuple[dict[str, float], float]:
     """The idle time for each shortage between these moments, and the busy time."""
     idle: dict[str, float] = defaultdict(float)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from pytest_muster.history.records import NODE, Attempt, Load, Run, sittings_of
+from pytest_muster.history.records import NODE, Attempt, Run, UsagePeriod, segments_of
 
 _MOST_RANKS = 4096
 
@@ -37,7 +37,7 @@ class Part:
     end: float
     slots: int
     bars: list[Bar]  # by their start
-    loads: list[Load]
+    loads: list[UsagePeriod]
 
 
 @dataclass
@@ -62,9 +62,9 @@ class Timeline:
         return next((part for part in reversed(self.parts) if part.bars), self.parts[-1])
 
     @property
-    def nodes(self) -> dict[str, list[Load]]:
+    def nodes(self) -> dict[str, list[UsagePeriod]]:
         """Each node that has a lane or a reading, with its loads."""
-        loads: dict[str, list[Load]] = {lane.node: [] for lane in self.lanes}
+        loads: dict[str, list[UsagePeriod]] = {lane.node: [] for lane in self.lanes}
         for load in chain.from_iterable(part.loads for part in self.parts):
             loads.setdefault(load.node, []).append(load)
         return {node: loads[node] for node in sorted(loads, key=natural)}
@@ -77,10 +77,10 @@ def natural(name: str) -> list[tuple[int, str]]:
 
 
 def timeline_of(run: Run) -> Timeline:
-    sittings = sittings_of(run)
+    sittings = segments_of(run)
     borders = [sitting.began for sitting in sittings[1:]]
     attempts: list[list[Attempt]] = [[] for _ in sittings]
-    loads: list[list[Load]] = [[] for _ in sittings]
+    loads: list[list[UsagePeriod]] = [[] for _ in sittings]
     for attempt in run.attempts:
         if attempt.worker and attempt.started:
             attempts[bisect_right(borders, attempt.started)].append(attempt)

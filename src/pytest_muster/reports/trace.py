@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_muster.history.records import Load, Run
+from pytest_muster.history.records import Run, UsagePeriod
 from pytest_muster.reports.standings import standings_of
 from pytest_muster.reports.timeline import Timeline, timeline_of
 from pytest_muster.util.files import atomic_write
@@ -61,7 +61,7 @@ def _controller(timeline: Timeline) -> Iterator[Event]:
         yield _slice("tests", "run", part.collected, part.end) | thread
 
 
-def _counters(pid: int, loads: list[Load]) -> Iterator[Event]:
+def _counters(pid: int, loads: list[UsagePeriod]) -> Iterator[Event]:
     for load in loads:
         values = {"RAM": {"bytes": float(load.memory[0])}}
         values |= {one_line(name): {"bytes": used} for name, (used, _) in load.gpus.items()}

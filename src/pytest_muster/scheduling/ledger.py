@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pytest_muster.scheduling.model import Berth, Capacity, Demand
+from pytest_muster.scheduling.model import Capacity, Demand, Placement
 from pytest_muster.scheduling.nodes import Nodes
 
 
@@ -30,9 +30,11 @@ def slots_for(demand: Demand, capacity: Capacity, ranks: int = 0) -> int:
     return min(capacity.slots, (ranks or shape.ranks) * (shape.cpus or 1))
 
 
-def lease_for(demand: Demand, gpu_memory: int, berths: Sequence[Berth], nodes: Nodes) -> Lease:
+def lease_for(
+    demand: Demand, gpu_memory: int, placements: Sequence[Placement], nodes: Nodes
+) -> Lease:
     rooms, gpus = [], []
-    for node, ranks, devices in berths:
+    for node, ranks, devices in placements:
         rooms.append((node, slots_for(demand, nodes.capacities[node], ranks), ranks))
         for device in devices:
             whole = nodes.gpus[device]

@@ -43,15 +43,15 @@ class Task:
     demand: Demand = field(default_factory=Demand)
     duration: float = 0.0  # expected; 0 if unknown
     setup_duration: float = 0.0
-    neighbourhood: str = ""  # its file
-    bond: int = 0  # how many levels of fixture scope it shares with the task before it
+    file: str = ""  # its file
+    shared_scopes: int = 0  # how many levels of fixture scope it shares with the task before it
     grouped: bool = False  # it must come straight after the task before it
     isolation: object = None  # tasks share a process only where this is equal
-    then: list[Task] | None = None  # the rest of its group, which needs another process
+    continuation: list[Task] | None = None  # the rest of its group, which needs another process
     losses: int = 0  # nodes that died while they had it in hand
 
 
-class Berth(NamedTuple):
+class Placement(NamedTuple):
     """The ranks of a gang that are on one node."""
 
     node: int = 0
@@ -59,7 +59,7 @@ class Berth(NamedTuple):
     devices: tuple[int, ...] = ()
 
 
-class Held(NamedTuple):
+class Retained(NamedTuple):
     """Memory that a gang keeps between tests: in all, and beyond what its tests' sizes cover."""
 
     memory: int = 0
@@ -88,7 +88,7 @@ class TaskFinished(NamedTuple):
     duration: float = 0.0
     setup_duration: float = 0.0
     gpu_peak: int | None = None
-    held: Held | None = None  # None: as before
+    held: Retained | None = None  # None: as before
     retire: bool = False  # the gang starts no other test
     at: float = 0.0
 
@@ -146,9 +146,11 @@ Event = (
 @dataclass(frozen=True, slots=True)
 class StartGang:
     gang: int
-    lane: int  # unique among living gangs, and below the number of slots
+    worker_index: int  # unique among living gangs, and below the number of slots
     demand: Demand
-    berths: tuple[Berth, ...] = (Berth(),)  # in the order of ranks; each node numbers its devices
+    placements: tuple[Placement, ...] = (
+        Placement(),
+    )  # in the order of ranks; each node numbers its devices
     files: frozenset[str] | None = None  # It is given no test of any other file.
 
 
@@ -186,10 +188,10 @@ class Suspected:
 
 
 @dataclass(frozen=True, slots=True)
-class Stranded:
+class Unplaceable:
     """No node that is left can hold these tasks. They are handed back, unfinished."""
 
     tasks: list[Task]
 
 
-Command = StartGang | Give | Park | Recall | Finish | Suspected | Stranded
+Command = StartGang | Give | Park | Recall | Finish | Suspected | Unplaceable

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pytest_muster.scheduling.model import Capacity, Demand
 
 
-class Part(NamedTuple):
+class NodeShare(NamedTuple):
     """Some of a gang's ranks, which stay together, and the nodes that could hold them."""
 
     demand: Demand
@@ -16,7 +16,7 @@ class Part(NamedTuple):
     surest_card: int  # a size of GPU that it can count on finding enough of
 
 
-Layout = tuple[Part, ...]  # largest first; each part needs a node of its own
+Layout = tuple[NodeShare, ...]  # largest first; each part needs a node of its own
 
 
 def portion(demand: Demand, ranks: int) -> Demand:
@@ -72,12 +72,12 @@ class Nodes:
         return self._layouts[demand]
 
     def _lay_out(self, demand: Demand, crowding: int) -> Layout | None:
-        def part(ranks: int) -> Part:
+        def part(ranks: int) -> NodeShare:
             some = portion(demand, ranks)
             nodes = tuple(node for node in self.living if self._holds(node, some, crowding))
             gpus = some.shape.gpus
             cards = [sorted(self.capacities[node].gpus)[-gpus] for node in nodes] if gpus else []
-            return Part(some, nodes, (max if some is demand else min)(cards, default=0))
+            return NodeShare(some, nodes, (max if some is demand else min)(cards, default=0))
 
         ranks = demand.shape.ranks
         if (whole := part(ranks)).nodes:
@@ -90,7 +90,7 @@ class Nodes:
             count, left_over = divmod(ranks, each.demand.shape.ranks)
             if not left_over and len(each.nodes) >= count:
                 return (each,) * count
-        layout: list[Part] = []
+        layout: list[NodeShare] = []
         for each in parts:
             while each.demand.shape.ranks <= ranks and len(each.nodes) > len(layout):
                 layout.append(each)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_muster.scheduling.ledger import Lease, Ledger, lease_for, slots_for
-from pytest_muster.scheduling.model import Berth, Capacity, Demand, Task
-from pytest_muster.scheduling.nodes import Nodes, Part
+from pytest_muster.scheduling.model import Capacity, Demand, Placement, Task
+from pytest_muster.scheduling.nodes import Nodes, NodeShare
 from pytest_muster.scheduling.queues import Gang, Queue
 
 _MARGIN = 1.25
@@ -20,7 +20,7 @@ class Pool:
     def __init__(self) -> None:
         self.nodes = Nodes()
         self.free = Ledger()
-        self.guesses = Guesses(0)
+        self.guesses = GpuSizeEstimator(0)
         self._residue = Ledger()  # of nodes that have nothing, so never positive
         self._reserved_for: Queue | None = None
         self._copies = 0  # how many of its gangs there is room for
@@ -68,7 +68,7 @@ class Pool:
                         reserved.add(node)
                     self._copies += copies
 
-    def _reserve_on(self, node: int, part: Part, gpu_memory: int, wanted: int) -> int:
+    def _reserve_on(self, node: int, part: NodeShare, gpu_memory: int, wanted: int) -> int:
         demand, capacity = part.demand, self.nodes.capacities[node]
         suitable, gpus = self._suitable(node, part, gpu_memory), demand.shape.gpus
         copies = min(
@@ -79,8 +79,8 @@ class Pool:
         )
         if copies:
             suitable.sort(key=lambda device: -self._backfill.gpus[device])
-            berth = Berth(node, demand.shape.ranks, tuple(suitable[: gpus * copies]))
-            self._backfill.take(lease_for(demand, gpu_memory, [berth], self.nodes))
+            placement = Placement(node, demand.shape.ranks, tuple(suitable[: gpus * copies]))
+            self._backfill.take(lease_for(demand, gpu_memory, [placement], self.nodes))
         return copies
 
     def is_in_the_way(self, gang: Gang) -> bool:
@@ -107,46 +107,46 @@ class Pool:
     def fits(self, queue: Queue, lease: Lease) -> bool:
         return self.free.fits(lease) and (not self._backfills(queue) or self._backfill.fits(lease))
 
-    def place(self, queue: Queue, gpu_memory: int) -> tuple[Berth, ...] | None:
+    def place(self, queue: Queue, gpu_memory: int) -> tuple[Placement, ...] | None:
         """Where a new gang could go now: on the emptiest nodes, and their emptiest GPUs."""
-        berths: dict[int, Berth] = {}
+        placements: dict[int, Placement] = {}
         free = self.free.slots
         for part in self.nodes.layout(queue.demand) or ():
             ranks = part.demand.shape.ranks
             for node in sorted(part.nodes, key=free.__getitem__, reverse=True):
                 if free[node] <= 0:
                     return None
-                without_gpus = lease_for(part.demand, 0, [Berth(node, ranks)], self.nodes)
-                if node in berths or not self.fits(queue, without_gpus):
+                without_gpus = lease_for(part.demand, 0, [Placement(node, ranks)], self.nodes)
+                if node in placements or not self.fits(queue, without_gpus):
                     continue
                 if (devices := self._choose_devices(queue, node, part, gpu_memory)) is not None:
-                    berths[node] = Berth(node, ranks, devices)
+                    placements[node] = Placement(node, ranks, devices)
                     break
             else:
                 return None
-        return tuple(berths.values()) or None
+        return tuple(placements.values()) or None
 
-    def _least_size(self, part: Part, gpu_memory: int) -> int:
+    def _least_size(self, part: NodeShare, gpu_memory: int) -> int:
         """The smallest card that will do."""
         # A guess must not rule out a card that is merely a little smaller than the largest.
         is_guess = part.demand.gpu_memory is None
         return min(gpu_memory // 2, part.surest_card) if is_guess else gpu_memory
 
-    def _suitable(self, node: int, part: Part, gpu_memory: int) -> list[int]:
+    def _suitable(self, node: int, part: NodeShare, gpu_memory: int) -> list[int]:
         least, sizes = self._least_size(part, gpu_memory), self.nodes.gpus
         return [device for device in self.nodes.devices[node] if sizes[device] >= least]
 
-    def suits(self, demand: Demand, gpu_memory: int, berths: Sequence[Berth]) -> bool:
+    def suits(self, demand: Demand, gpu_memory: int, placements: Sequence[Placement]) -> bool:
         """Whether a gang lies as a new one would, on cards that are large enough."""
         layout = self.nodes.layout(demand) or ()
-        return len(layout) == len(berths) and all(
+        return len(layout) == len(placements) and all(
             self.nodes.gpus[device] >= self._least_size(part, gpu_memory)
-            for part, berth in zip(layout, berths, strict=True)
-            for device in berth.devices
+            for part, placement in zip(layout, placements, strict=True)
+            for device in placement.devices
         )
 
     def _choose_devices(
-        self, queue: Queue, node: int, part: Part, gpu_memory: int
+        self, queue: Queue, node: int, part: NodeShare, gpu_memory: int
     ) -> tuple[int, ...] | None:
         if not (count := part.demand.shape.gpus):
             return ()
@@ -174,12 +174,12 @@ class Pool:
                 ledger.take(lease)
         gang.lease = lease
 
-    def set_residue(self, gang: Gang, residue: Lease | None) -> None:
-        if gang.residue:
-            self._residue.release(gang.residue)
-        if residue:
-            self._residue.take(residue)
-        gang.residue = residue
+    def set_idle_charge(self, gang: Gang, idle_charge: Lease | None) -> None:
+        if gang.idle_charge:
+            self._residue.release(gang.idle_charge)
+        if idle_charge:
+            self._residue.take(idle_charge)
+        gang.idle_charge = idle_charge
 
     def shortage(self, lease: Lease) -> tuple[list[int], list[int]]:
         """Where idle and exiting gangs still hold what a lease was promised: nodes, and devices."""
@@ -203,12 +203,12 @@ class Pool:
             if held.surplus_gpu_memory > spare:
                 return None
         size = max(size + held.surplus_gpu_memory, held.gpu_memory)
-        lease = lease_for(demand, size, gang.berths, self.nodes)
+        lease = lease_for(demand, size, gang.placements, self.nodes)
         return lease._replace(memory=max(lease.memory + held.surplus_memory, held.memory))
 
     def gpu_size(self, queue: Queue, task: Task) -> int:
         size = queue.demand.gpu_memory
-        return self.guesses.guess(task.neighbourhood) if size is None else size
+        return self.guesses.guess(task.file) if size is None else size
 
     def change_lease(self, gang: Gang, lease: Lease | None) -> bool:
         """Give a working gang another lease, if there is room for it at once."""
@@ -231,7 +231,7 @@ class _Seen:
     peak: int = 0
 
 
-class Guesses:
+class GpuSizeEstimator:
     """Starts at a whole GPU, and narrows as tests of the same file, or else any, are measured."""
 
     def __init__(self, whole: int) -> None:
@@ -239,13 +239,13 @@ class Guesses:
         self._anywhere = _Seen()
         self._nearby: defaultdict[str, _Seen] = defaultdict(_Seen)
 
-    def observe(self, neighbourhood: str, peak: int) -> None:
-        for seen in self._anywhere, self._nearby[neighbourhood]:
+    def observe(self, file: str, peak: int) -> None:
+        for seen in self._anywhere, self._nearby[file]:
             seen.count += 1
             seen.peak = max(seen.peak, peak)
 
-    def guess(self, neighbourhood: str) -> int:
-        seen = self._nearby.get(neighbourhood, self._anywhere)
+    def guess(self, file: str) -> int:
+        seen = self._nearby.get(file, self._anywhere)
         if not self._anywhere.peak:
             seen = self._anywhere
         if not seen.peak:

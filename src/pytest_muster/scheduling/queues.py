@@ -9,46 +9,48 @@ from dataclasses import dataclass, field
 from itertools import groupby, islice
 
 from pytest_muster.scheduling.ledger import Lease, slots_for
-from pytest_muster.scheduling.model import Berth, Capacity, Demand, Held, Task
+from pytest_muster.scheduling.model import Capacity, Demand, Placement, Retained, Task
 
 _SEARCH_WIDTH = 2048
 
 
-class Stretch:
+class Batch:
     """Tasks in order. One gang works from the front, and others may split off the back."""
 
-    __slots__ = ("seams", "tasks")
+    __slots__ = ("split_points", "tasks")
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         self.tasks = deque(tasks)
-        self.seams = sum(not task.grouped for task in self.tasks)  # places where it can be split
+        self.split_points = sum(
+            not task.grouped for task in self.tasks
+        )  # places where it can be split
 
     def pop(self) -> Task:
         task = self.tasks.popleft()
-        self.seams -= not task.grouped
+        self.split_points -= not task.grouped
         return task
 
     def put_back(self, task: Task) -> None:
         self.tasks.appendleft(task)
-        self.seams += not task.grouped
+        self.split_points += not task.grouped
 
-    def best_seam(self) -> int:
+    def best_split_point(self) -> int:
         """The place near the middle where neighbours share the fewest fixtures."""
         middle = len(self.tasks) // 2
         reach = min(_SEARCH_WIDTH, middle * 2 // 3 + 1)
         for start, stop in (max(0, middle - reach), middle + reach + 1), (0, len(self.tasks)):
-            seams = [
-                (task.bond, abs(place - middle), place)
+            split_points = [
+                (task.shared_scopes, abs(place - middle), place)
                 for place, task in enumerate(islice(self.tasks, start, stop), start)
                 if not task.grouped
             ]
-            if seams:
+            if split_points:
                 break
-        return min(seams)[-1]
+        return min(split_points)[-1]
 
-    def split(self, place: int) -> Stretch:
-        back = Stretch(reversed([self.tasks.pop() for _ in range(len(self.tasks) - place)]))
-        self.seams -= back.seams
+    def split(self, place: int) -> Batch:
+        back = Batch(reversed([self.tasks.pop() for _ in range(len(self.tasks) - place)]))
+        self.split_points -= back.split_points
         return back
 
 
@@ -62,7 +64,7 @@ def share_of_machine(demand: Demand, capacity: Capacity) -> float:
     return max(shares)
 
 
-def arrange(tasks: list[Task], capacity: Capacity) -> Iterator[tuple[int, Stretch]]:
+def arrange(tasks: list[Task], capacity: Capacity) -> Iterator[tuple[int, Batch]]:
     """Cut tasks into stretches of one demand, in the order to take them, each with its urgency.
 
     Tasks stay with their neighbours, apart from those long enough to decide when the run ends.
@@ -76,14 +78,14 @@ def arrange(tasks: list[Task], capacity: Capacity) -> Iterator[tuple[int, Stretc
 
     dearest_setup: dict[str, float] = {}
     for task in tasks:
-        if task.setup_duration > dearest_setup.get(task.neighbourhood, 0.0):
-            dearest_setup[task.neighbourhood] = task.setup_duration
+        if task.setup_duration > dearest_setup.get(task.file, 0.0):
+            dearest_setup[task.file] = task.setup_duration
 
     long: list[tuple[float, list[Task]]] = []
     rest: dict[Demand, list[Task]] = {}
     for group, duration in zip(groups, durations, strict=True):
         # Taken from its neighbours, a task may have to build their fixtures and caches again.
-        worth_moving = duration > 10 * dearest_setup.get(group[0].neighbourhood, 0.0)
+        worth_moving = duration > 10 * dearest_setup.get(group[0].file, 0.0)
         _chain(group)
         if capacity.slots > 1 and worth_moving and duration > max(makespan / 20, 0.1):
             long.append((duration, group))
@@ -91,10 +93,10 @@ def arrange(tasks: list[Task], capacity: Capacity) -> Iterator[tuple[int, Stretc
             rest.setdefault(group[0].demand, []).extend(group)
 
     for duration, group in sorted(long, key=lambda entry: -entry[0]):
-        yield sum(duration > makespan / part for part in (2, 4)), Stretch(group)
+        yield sum(duration > makespan / part for part in (2, 4)), Batch(group)
     for alike in rest.values():
         for _, together in groupby(alike, lambda task: task.isolation):
-            yield 0, Stretch(together)
+            yield 0, Batch(together)
 
 
 def _groups(tasks: list[Task]) -> list[list[Task]]:
@@ -110,7 +112,7 @@ def _chain(group: list[Task]) -> None:
     """Cut a group where it needs another process. The rest follows when the first part is done."""
     for place in range(1, len(group)):
         if (group[place].demand, group[place].isolation) != (group[0].demand, group[0].isolation):
-            group[place - 1].then = group[place:]
+            group[place - 1].continuation = group[place:]
             group[place].grouped = False
             del group[place:]
             return
@@ -129,94 +131,94 @@ class Stage(enum.Enum):
 class Queue:
     demand: Demand
     priority: tuple[float, ...]  # lowest first
-    stretches: deque[Stretch] = field(default_factory=deque)  # that no gang has taken
+    batches: deque[Batch] = field(default_factory=deque)  # that no gang has taken
     gangs: dict[int, Gang] = field(default_factory=dict)  # that hold a lease for this queue
     unfinished: int = 0
     most_files: int | None = None  # that its next gang is to collect
 
     def has_spare_work(self) -> bool:
         """Whether one more gang could be of use."""
-        if self.stretches:
+        if self.batches:
             return True
         return self.unfinished > len(self.gangs) and any(
-            gang.stretch.seams or gang.can_be_recalled() for gang in self.gangs.values()
+            gang.batch.split_points or gang.can_be_recalled() for gang in self.gangs.values()
         )
 
-    def source(self, now: float) -> tuple[Stretch, int] | None:
+    def source(self, now: float) -> tuple[Batch, int] | None:
         """Where its next work would come from: a stretch, and the place to take it from."""
-        if self.stretches:
-            return self.stretches[0], 0
+        if self.batches:
+            return self.batches[0], 0
         busy = [
-            gang.stretch
+            gang.batch
             for gang in self.gangs.values()
-            if gang.stretch.seams and gang.is_worth_relieving(now)
+            if gang.batch.split_points and gang.is_worth_relieving(now)
         ]
         if not busy:
             return None
-        longest = max(busy, key=lambda stretch: len(stretch.tasks))
-        return longest, longest.best_seam()
+        longest = max(busy, key=lambda batch: len(batch.tasks))
+        return longest, longest.best_split_point()
 
     def clear(self) -> list[Task]:
         """Give up the tasks that no gang has taken, each followed by the rest of its group."""
         tasks = []
-        while self.stretches:
-            for task in self.stretches.popleft().tasks:
+        while self.batches:
+            for task in self.batches.popleft().tasks:
                 self.unfinished -= 1
-                tasks += [task, *(task.then or ())]
-                if task.then:
-                    task.then[0].grouped, task.then = True, None
+                tasks += [task, *(task.continuation or ())]
+                if task.continuation:
+                    task.continuation[0].grouped, task.continuation = True, None
         return tasks
 
-    def take(self, stretch: Stretch, place: int) -> Stretch:
-        return self.stretches.popleft() if self.stretches else stretch.split(place)
+    def take(self, batch: Batch, place: int) -> Batch:
+        return self.batches.popleft() if self.batches else batch.split(place)
 
 
 @dataclass(eq=False, slots=True)
 class Gang:
     number: int
     queue: Queue  # the one it serves, or served last
-    berths: tuple[Berth, ...]
+    placements: tuple[Placement, ...]
     isolation: object
     stage: Stage = Stage.ADMITTED
-    lane: int | None = None  # None until its processes start
+    worker_index: int | None = None  # None until its processes start
     files: frozenset[str] | None = None  # if it has collected only some
     lease: Lease | None = None
-    residue: Lease | None = None  # what it holds while it has no lease
+    idle_charge: Lease | None = None  # what it holds while it has no lease
     is_unmeasured: bool = False  # what it holds on its GPUs is unknown
-    held: Held = field(default_factory=Held)
-    stretch: Stretch = field(default_factory=Stretch)
+    held: Retained = field(default_factory=Retained)
+    batch: Batch = field(default_factory=Batch)
     given: deque[Task] = field(default_factory=deque)  # the first is running
     asked_after: int | None = None  # the last test at whose teardown it had nothing in hand
     recalling: bool = False
     taken_up: int = 0  # how many of `given` a recall has shown to be beyond reach
     pace: float | None = None  # seconds for a test, lately
     setup_cost: float = 0.0  # of the dearest fixture in its present file
-    neighbourhood: str = ""
+    file: str = ""
     last_progress: float = 0.0
 
     @property
     def devices(self) -> list[int]:
-        return [device for berth in self.berths for device in berth.devices]
+        return [device for placement in self.placements for device in placement.devices]
 
     @property
     def home(self) -> int:
         """The node whose lane it takes."""
-        return self.berths[0].node
+        return self.placements[0].node
 
     def is_on(self, nodes: Container[int]) -> bool:
-        return any(berth.node in nodes for berth in self.berths)
+        return any(placement.node in nodes for placement in self.placements)
 
     def can_run(self, task: Task) -> bool:
-        has_it = self.files is None or task.neighbourhood in self.files
+        has_it = self.files is None or task.file in self.files
         return has_it and task.isolation == self.isolation
 
     def next_files(self, most: int | None) -> frozenset[str]:
         """The files of its next tests: about so many, as a group must stay whole."""
         files: set[str] = set()
-        for task in *self.given, *self.stretch.tasks:
-            if most and len(files) >= most and task.neighbourhood not in files and not task.grouped:
+        for task in *self.given, *self.batch.tasks:
+            if most and len(files) >= most and task.file not in files and not task.grouped:
                 break
-            files.add(task.neighbourhood)
+            files.add(task.file)
         return frozenset(files)
 
     def is_waiting(self) -> bool:
@@ -236,12 +238,12 @@ class Gang:
 
     def give_up_suspects(self) -> list[Task]:
         """Its node has died. Take out the tasks that are to run alone, lest they kill another."""
-        ahead = [*self.given, *islice(self.stretch.tasks, 1)]
+        ahead = [*self.given, *islice(self.batch.tasks, 1)]
         suspects = []
         for place, task in enumerate(self.given):
             # News of the last tests may have died with the node, so any of them could be at fault.
             task.losses += 1
-            in_group = task.then or any(each.grouped for each in ahead[place : place + 2])
+            in_group = task.continuation or any(each.grouped for each in ahead[place : place + 2])
             if task.losses > 1 or not (place or in_group):
                 suspects.append(task)
         self.given = deque(task for task in self.given if task not in suspects)
@@ -249,8 +251,8 @@ class Gang:
 
     def is_worth_relieving(self, now: float) -> bool:
         """False while it should finish sooner than another gang could build the same fixtures."""
-        tasks = self.stretch.tasks
-        if not tasks or tasks[-1].neighbourhood != self.neighbourhood:
+        tasks = self.batch.tasks
+        if not tasks or tasks[-1].file != self.file:
             return True
         remaining = max(len(tasks) * (self.pace or 0.0), now - self.last_progress)
         return remaining >= self.setup_cost

@@ -13,7 +13,6 @@ from collections import Counter
 
 from pytest_muster.scheduling.ledger import Lease, lease_for
 from pytest_muster.scheduling.model import (
-    Berth,
     Capacity,
     Command,
     Demand,
@@ -25,20 +24,21 @@ from pytest_muster.scheduling.model import (
     NodeJoined,
     NodeLost,
     Park,
+    Placement,
     Recall,
     Recalled,
     RunStopped,
     Shape,
     StartGang,
-    Stranded,
     Suspected,
     Task,
     TaskFinished,
     TasksQueued,
     TimePassed,
+    Unplaceable,
 )
 from pytest_muster.scheduling.pool import Pool
-from pytest_muster.scheduling.queues import Gang, Queue, Stage, Stretch, arrange, share_of_machine
+from pytest_muster.scheduling.queues import Batch, Gang, Queue, Stage, arrange, share_of_machine
 
 # Quick tests are given ahead of time, so that a gang never waits for the controller.
 _SECONDS_AHEAD = 0.1
@@ -62,7 +62,7 @@ class Scheduler:
         self._leased: Counter[Shape] = Counter()
         self._parked: dict[int, Gang] = {}
         self._admitted: list[Gang] = []
-        self._free_lanes: list[list[int]] = []  # of each node
+        self._free_indexes: list[list[int]] = []  # of each node
         self._exiting: Counter[int] = Counter()  # gangs on each node
         self._numbers = itertools.count()
         self._stopped = False
@@ -105,8 +105,8 @@ class Scheduler:
 
     def _enqueue(self, tasks: list[Task]) -> None:
         total = self.pool.nodes.total()
-        for urgency, stretch in arrange(tasks, total):
-            demand = stretch.tasks[0].demand
+        for urgency, batch in arrange(tasks, total):
+            demand = batch.tasks[0].demand
             queue = self._queue_for.get((urgency, demand))
             if queue is None:
                 share = share_of_machine(demand, total)
@@ -115,15 +115,15 @@ class Scheduler:
                 queue = self._queue_for[urgency, demand] = Queue(demand, priority)
             if not queue.unfinished:
                 bisect.insort(self._queues, queue, key=lambda each: each.priority)
-            queue.unfinished += len(stretch.tasks)
-            queue.stretches.append(stretch)
+            queue.unfinished += len(batch.tasks)
+            queue.batches.append(batch)
         self._hand_back_stranded()
 
     # Nodes
 
     def _add_node(self, capacity: Capacity) -> None:
         first = sum(each.slots for each in self.pool.nodes.capacities)
-        self._free_lanes.append(list(range(first, first + capacity.slots)))
+        self._free_indexes.append(list(range(first, first + capacity.slots)))
         self.pool.add_node(capacity)
 
     def _node_lost(self, node: int, is_death: bool) -> None:
@@ -134,7 +134,7 @@ class Scheduler:
                 for task in gang.give_up_suspects():
                     self._count_off(gang.queue, task)
                     self._commands.append(Suspected(task))
-                    rest += [task.then] if task.then else []
+                    rest += [task.continuation] if task.continuation else []
             self._dismiss(gang)
         self._hand_back_stranded()
         for tasks in rest:
@@ -143,10 +143,10 @@ class Scheduler:
 
     def _hand_back_stranded(self) -> None:
         for queue in list(self._queues):
-            if queue.stretches and self.pool.nodes.layout(queue.demand) is None:
+            if queue.batches and self.pool.nodes.layout(queue.demand) is None:
                 tasks = queue.clear()
                 self._unfinished.subtract(task.demand.shape for task in tasks)
-                self._commands.append(Stranded(tasks))
+                self._commands.append(Unplaceable(tasks))
                 if not queue.unfinished:
                     self._queues.remove(queue)
 
@@ -156,9 +156,9 @@ class Scheduler:
         task = gang.given.popleft()
         gang.taken_up = max(0, gang.taken_up - 1)
         self._note_progress(gang, task, event)
-        changed = task.then is not None
-        if task.then:
-            self._enqueue(task.then)
+        changed = task.continuation is not None
+        if task.continuation:
+            self._enqueue(task.continuation)
 
         if event.retire and self._is_slow_to_collect:
             gang.queue.most_files = _FILES_AFTER_A_CRASH
@@ -182,9 +182,9 @@ class Scheduler:
     def _note_progress(self, gang: Gang, task: Task, event: TaskFinished) -> None:
         self._count_off(gang.queue, task)
         if event.gpu_peak is not None and task.demand.gpu_memory is None:
-            self.pool.guesses.observe(task.neighbourhood, event.gpu_peak)
-        if task.neighbourhood != gang.neighbourhood:
-            gang.neighbourhood, gang.setup_cost = task.neighbourhood, 0.0
+            self.pool.guesses.observe(task.file, event.gpu_peak)
+        if task.file != gang.file:
+            gang.file, gang.setup_cost = task.file, 0.0
         gang.setup_cost = max(gang.setup_cost, event.setup_duration)
         own_time = event.duration - event.setup_duration
         gang.pace = own_time if gang.pace is None else 0.75 * gang.pace + 0.25 * own_time
@@ -207,7 +207,7 @@ class Scheduler:
         return False
 
     def _give(self, gang: Gang, count: int) -> None:
-        tasks = [gang.stretch.pop() for _ in range(count)]
+        tasks = [gang.batch.pop() for _ in range(count)]
         gang.given += tasks
         self._commands.append(Give(gang.number, tuple([task.test for task in tasks])))
 
@@ -217,14 +217,12 @@ class Scheduler:
             return
         if self._stopped or gang.recalling or self.pool.is_in_the_way(gang):
             return
-        tasks = list(
-            itertools.takewhile(gang.can_run, itertools.islice(gang.stretch.tasks, wanted))
-        )
+        tasks = list(itertools.takewhile(gang.can_run, itertools.islice(gang.batch.tasks, wanted)))
         if gang.given[-1].losses or any(task.losses for task in tasks):
             return  # one at a time, so that it is known which one a node dies of
         if gang.queue.demand.gpu_memory is None:  # another file may need another lease
-            here = gang.given[-1].neighbourhood
-            tasks = list(itertools.takewhile(lambda task: task.neighbourhood == here, tasks))
+            here = gang.given[-1].file
+            tasks = list(itertools.takewhile(lambda task: task.file == here, tasks))
         if tasks:
             self._give(gang, len(tasks))
 
@@ -232,13 +230,13 @@ class Scheduler:
         """Tell a gang that stands before a teardown what comes next."""
         if not gang.is_waiting() or gang.recalling:
             return
-        tasks = gang.stretch.tasks
+        tasks = gang.batch.tasks
         must_go_on = bool(tasks) and tasks[0].grouped
         can_go_on = not self._stopped and (not tasks or gang.can_run(tasks[0]))
         if can_go_on and (must_go_on or not self.pool.is_in_the_way(gang)):
             if not tasks and not self._find_more(gang):
                 return
-            if gang.stretch.tasks and (must_go_on or self._can_afford_next(gang)):
+            if gang.batch.tasks and (must_go_on or self._can_afford_next(gang)):
                 self._give(gang, 1)
                 return
         shape = gang.queue.demand.shape
@@ -255,15 +253,15 @@ class Scheduler:
         source = gang.queue.source(self._now)
         if source is None:
             return not self._recall_from(gang.queue)
-        stretch, place = source
-        if gang.can_run(stretch.tasks[place]):
-            gang.stretch = gang.queue.take(stretch, place)
+        batch, place = source
+        if gang.can_run(batch.tasks[place]):
+            gang.batch = gang.queue.take(batch, place)
         return True
 
     def _can_afford_next(self, gang: Gang) -> bool:
         if gang.queue.demand.gpu_memory is not None:
             return True
-        lease = self.pool.price(gang.queue, gang.stretch.tasks[0], gang)
+        lease = self.pool.price(gang.queue, gang.batch.tasks[0], gang)
         assert gang.lease
         if lease and lease.gpus <= gang.lease.gpus:  # it shrinks only once the teardown is over
             return True
@@ -281,7 +279,7 @@ class Scheduler:
         gang.recalling = False
         if gang.stage is Stage.WORKING:
             for _ in range(count):
-                gang.stretch.put_back(gang.given.pop())
+                gang.batch.put_back(gang.given.pop())
             gang.taken_up = len(gang.given)
             if not gang.given:
                 self._exit(gang, Finish(gang.number))
@@ -298,21 +296,21 @@ class Scheduler:
         """End a gang's lease, and hand back what it did not get to."""
         queue = gang.queue
         if holds is None and gang.is_unmeasured:
-            holds = gang.lease or gang.residue
+            holds = gang.lease or gang.idle_charge
         if gang.lease:
             self.pool.set_lease(gang, None)
             del queue.gangs[gang.number]
             self._leased[queue.demand.shape] -= 1
         while gang.given:
-            gang.stretch.put_back(gang.given.pop())
-        if gang.stretch.tasks:
-            queue.stretches.appendleft(gang.stretch)
-            gang.stretch = Stretch()
+            gang.batch.put_back(gang.given.pop())
+        if gang.batch.tasks:
+            queue.batches.appendleft(gang.batch)
+            gang.batch = Batch()
         gang.asked_after = None
         if holds is None:
-            holds = lease_for(queue.demand, gang.held.gpu_memory, gang.berths, self.pool.nodes)
+            holds = lease_for(queue.demand, gang.held.gpu_memory, gang.placements, self.pool.nodes)
             holds = holds._replace(memory=gang.held.memory)
-        self.pool.set_residue(gang, holds.at_rest())
+        self.pool.set_idle_charge(gang, holds.at_rest())
 
     def _park(self, gang: Gang) -> None:
         self._release(gang, None)
@@ -331,21 +329,21 @@ class Scheduler:
             self._admitted.remove(gang)
         self._release(gang, holds)
         gang.stage = Stage.EXITING
-        self._exiting.update(berth.node for berth in gang.berths)
+        self._exiting.update(placement.node for placement in gang.placements)
 
     def _gang_ended(self, gang: Gang) -> None:
         self._exit(gang)
         self._commands.clear()  # there is nobody left to tell
-        self._exiting.subtract(berth.node for berth in gang.berths)
-        self.pool.set_residue(gang, None)
+        self._exiting.subtract(placement.node for placement in gang.placements)
+        self.pool.set_idle_charge(gang, None)
         del self.gangs[gang.number]
-        if gang.lane is not None:
-            heapq.heappush(self._free_lanes[gang.home], gang.lane)
+        if gang.worker_index is not None:
+            heapq.heappush(self._free_indexes[gang.home], gang.worker_index)
         self._answer_all(gang.queue)
         self._dispatch()
 
     def _dismiss(self, gang: Gang) -> None:
-        if gang.lane is None:  # it has no process yet
+        if gang.worker_index is None:  # it has no process yet
             self._admitted.remove(gang)
             self._release(gang, Lease())
             del self.gangs[gang.number]
@@ -394,27 +392,27 @@ class Scheduler:
     def _admit(self, queue: Queue) -> bool:
         """Lease room for one more gang to work on a queue, reusing an idle one if possible."""
         demand, pool = queue.demand, self.pool
-        if (berths := pool.place(queue, demand.gpu_memory or 0)) is None:
+        if (placements := pool.place(queue, demand.gpu_memory or 0)) is None:
             return False
         if (source := queue.source(self._now)) is None:
             self._recall_from(queue)
             return False
         task = source[0].tasks[source[1]]
         if demand.gpu_memory is None:
-            berths = pool.place(queue, pool.gpu_size(queue, task))
-        if berths is None:
+            placements = pool.place(queue, pool.gpu_size(queue, task))
+        if placements is None:
             return False
 
         gang, lease = self._reusable(queue, task)
         if gang is None:
-            gang = Gang(next(self._numbers), queue, berths, task.isolation)
+            gang = Gang(next(self._numbers), queue, placements, task.isolation)
             lease = pool.price(queue, task, gang)
             self.gangs[gang.number] = gang
         self._parked.pop(gang.number, None)
-        pool.set_residue(gang, None)
+        pool.set_idle_charge(gang, None)
         gang.queue, gang.stage = queue, Stage.ADMITTED
-        gang.stretch = queue.take(*source)
-        gang.given.append(gang.stretch.pop())
+        gang.batch = queue.take(*source)
+        gang.given.append(gang.batch.pop())
         pool.set_lease(gang, lease)
         queue.gangs[gang.number] = gang
         self._leased[demand.shape] += 1
@@ -424,12 +422,12 @@ class Scheduler:
     def _reusable(self, queue: Queue, task: Task) -> tuple[Gang | None, Lease | None]:
         free, size = self.pool.free.gpus, self.pool.gpu_size(queue, task)
         for gang in reversed(self._parked.values()):
-            devices = gang.berths[0].devices
+            devices = gang.placements[0].devices
             if devices and size > free[devices[0]] < self.pool.nodes.gpus[devices[0]]:
                 continue
             if gang.queue.demand.shape == queue.demand.shape and gang.can_run(task):
                 lease = self.pool.price(queue, task, gang)
-                suits = self.pool.suits(queue.demand, size, gang.berths)
+                suits = self.pool.suits(queue.demand, size, gang.placements)
                 if lease and suits and self.pool.fits(queue, lease):
                     return gang, lease
         return None, None
@@ -440,27 +438,29 @@ class Scheduler:
         short_of_memory, devices = self.pool.shortage(gang.lease)
         alone = gang.queue.demand.shape.exclusive
         if alone or short_of_memory or devices:
-            nodes = [berth.node for berth in gang.berths]
+            nodes = [placement.node for placement in gang.placements]
             for idle in [idle for idle in self._parked.values() if idle.is_on(nodes)]:
-                assert idle.residue
-                on_device = any(size and device in devices for device, size in idle.residue.gpus)
-                if alone or on_device or (idle.residue.memory and idle.is_on(short_of_memory)):
+                assert idle.idle_charge
+                on_device = any(
+                    size and device in devices for device, size in idle.idle_charge.gpus
+                )
+                if alone or on_device or (idle.idle_charge.memory and idle.is_on(short_of_memory)):
                     self._exit(idle)
             if short_of_memory or devices or any(self._exiting[node] for node in nodes):
                 return False
-        if gang.lane is None:
-            if not self._free_lanes[gang.home]:
-                self._free_a_lane(gang.home)
+        if gang.worker_index is None:
+            if not self._free_indexes[gang.home]:
+                self._free_an_index(gang.home)
                 return False
-            gang.lane = heapq.heappop(self._free_lanes[gang.home])
-            first = [self.pool.nodes.devices[berth.node].start for berth in gang.berths]
-            berths = tuple(
-                Berth(node, ranks, tuple(device - start for device in numbers))
-                for (node, ranks, numbers), start in zip(gang.berths, first, strict=True)
+            gang.worker_index = heapq.heappop(self._free_indexes[gang.home])
+            first = [self.pool.nodes.devices[placement.node].start for placement in gang.placements]
+            placements = tuple(
+                Placement(node, ranks, tuple(device - start for device in numbers))
+                for (node, ranks, numbers), start in zip(gang.placements, first, strict=True)
             )
             gang.files = self._files_for(gang)
             self._commands.append(
-                StartGang(gang.number, gang.lane, gang.queue.demand, berths, gang.files)
+                StartGang(gang.number, gang.worker_index, gang.queue.demand, placements, gang.files)
             )
         gang.stage, gang.last_progress = Stage.WORKING, self._now
         self._commands.append(Give(gang.number, (gang.given[0].test,)))
@@ -475,8 +475,8 @@ class Scheduler:
         queue.most_files = most * _GROWTH if most * _GROWTH <= _MOST_FILES else None
         return gang.next_files(most)
 
-    def _free_a_lane(self, node: int) -> None:
-        laneless = sum(gang.lane is None and gang.home == node for gang in self._admitted)
+    def _free_an_index(self, node: int) -> None:
+        waiting = sum(gang.worker_index is None and gang.home == node for gang in self._admitted)
         idle = next((gang for gang in self._parked.values() if gang.home == node), None)
-        if idle and laneless > self._exiting[node]:
+        if idle and waiting > self._exiting[node]:
             self._exit(idle)

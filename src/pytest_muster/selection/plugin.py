@@ -13,8 +13,8 @@ import pytest
 from pytest_muster import keys, options
 from pytest_muster.compat.node_ids import add_suite_properties
 from pytest_muster.config.ids import Prefixer, bare_id, ignore_group_suffixes, prefix
-from pytest_muster.config.run_notes import record_findings
-from pytest_muster.history.records import CASE, Finding
+from pytest_muster.config.run_notes import record_notes
+from pytest_muster.history.records import CASE, RunNote
 from pytest_muster.keys import ORDER_IS_FIXED, SUITE_PROPERTIES, is_unstable
 from pytest_muster.selection.collected import Collected
 from pytest_muster.selection.durations import read_durations
@@ -115,8 +115,8 @@ class Selection:
                 self._keep(items, in_list_order(items, matches, collected))
             if self._waives:
                 findings.notes += self._waives.apply(collected, self._scope, verbose)
-                stale = (Finding("stale-waive", each.text) for each in self._waives.stale)
-                record_findings(self._config, stale)
+                stale = (RunNote("stale-waive", each.text) for each in self._waives.stale)
+                record_notes(self._config, stale)
         if self._checking:
             findings.may_be_empty = bool(items)
             self._keep(items, list(filter(is_unstable, items)))
@@ -169,7 +169,7 @@ class Selection:
             self._config.workeroutput[_FINDINGS] = asdict(self._findings)
         add_suite_properties(self._config, self._findings.properties)
         passing = self._unstable.passing_again()
-        record_findings(self._config, (Finding("passing-waive", *each) for each in passing))
+        record_notes(self._config, (RunNote("passing-waive", *each) for each in passing))
         if self._findings.may_be_empty and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK
 

@@ -142,7 +142,7 @@ class ImportLog:
             entry.nested.append(Import(name, changes))
 
 
-class Learner:
+class ImportRecorder:
     def __init__(self, excluded: frozenset[str]) -> None:
         self._log = ImportLog(excluded)
         self._seen = 0

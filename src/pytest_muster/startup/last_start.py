@@ -33,7 +33,7 @@ _LONGEST_SWITCH = 4  # Values such as "1" and "true" are no secrets.
 class EarlyWorker(NamedTuple):
     """One of the workers that a run began with."""
 
-    lane: int
+    worker_index: int
     variables: dict[str, str]  # its threads and its devices
     resized_threads: list[str]
 
@@ -103,7 +103,7 @@ def _selection(config: pytest.Config) -> str:
     given = vars(config.known_args_namespace)
     ours = sorted(name for name in given if name[:6] == "muster" and name not in _NOT_NARROWING)
     values = [given.get(name) for name in (*_NARROWING, *ours)]
-    variables = map(config.stash[keys.ORIGIN].environment.get, _DECIDING_VARIABLES)
+    variables = map(config.stash[keys.INITIAL_STATE].environment.get, _DECIDING_VARIABLES)
     return _digest(values, os.cpu_count(), *variables)
 
 

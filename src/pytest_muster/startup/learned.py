@@ -10,7 +10,7 @@ from pytest_muster.startup.imports import is_within
 from pytest_muster.startup.libraries import LeftOut, still_left_out
 
 
-class Lessons:
+class LearnedImports:
     def __init__(self, remembered: Any) -> None:
         remembered = remembered if isinstance(remembered, dict) else {}
         self.left_out = still_left_out(remembered.get("left_out", {}))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from pytest_muster.startup.imports import Import, ImportLog, is_within, loaded_libraries
-from pytest_muster.startup.preloading import Order
+from pytest_muster.startup.preloading import ImportList
 
 # A library may have been mended since it was left out, and a retry costs one more import.
 _TRY_AGAIN_AFTER = 7 * 24 * 3600
@@ -65,9 +65,9 @@ class Libraries:
         self.left_out[module] = entry
         return True
 
-    def order(self, *, for_ranks: bool = False) -> Order:
+    def order(self, *, for_ranks: bool = False) -> ImportList:
         excluded = self.excluded(for_ranks=for_ranks)
         imports = [each for each in self._fixed or () if not is_within(each.module, excluded)]
         if self.log and imports != self._fixed:  # The log knows what a culprit depends on.
             imports = self.log.libraries(excluded)
-        return Order(imports, excluded)
+        return ImportList(imports, excluded)

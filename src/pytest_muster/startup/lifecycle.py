@@ -26,7 +26,7 @@ from pytest_muster.startup.fork_safety import open_descriptors
 from pytest_muster.startup.preloading import Preloader, flush, writable_files
 
 
-def disown(preloader: Preloader, random_state: Any = None) -> None:
+def reset_after_fork(preloader: Preloader, random_state: Any = None) -> None:
     """`random_state` is that of the `random` module if the suite seeded it: a fork reseeds it."""
     _reopen_files()
     cpython.skip_native_destructors_so_far()

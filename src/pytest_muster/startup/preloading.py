@@ -27,7 +27,7 @@ from pytest_muster.startup.imports import Import, is_within
 _BYTES_COMPARED = 1 << 20
 
 
-class Order(NamedTuple):
+class ImportList(NamedTuple):
     """What a template is to import."""
 
     imports: Sequence[Import]
@@ -67,7 +67,7 @@ class Preloader:
         self.path = list(sys.path)
         self._variables_set: environment.Changes = {}
 
-    def load(self, order: Order, announce: Callable[[str], object] = str) -> Unsafe | None:
+    def load(self, order: ImportList, announce: Callable[[str], object] = str) -> Unsafe | None:
         """`announce` hears of each module before it is imported."""
         was_collecting, unsafe = gc.isenabled(), None
         gc.disable()
@@ -92,7 +92,7 @@ class Preloader:
             flush(file)
         gc.freeze()
 
-    def _load(self, module: str, changes: environment.Changes, order: Order) -> str | None:
+    def _load(self, module: str, changes: environment.Changes, order: ImportList) -> str | None:
         if is_within(module, order.forbidden):
             return None
         resources, start = fork_safety.Resources.now(), environment.snapshot()
@@ -116,7 +116,7 @@ class Preloader:
 class _Importer:
     """Makes the import of one step, and fills in the step's record."""
 
-    def __init__(self, step: Step, order: Order) -> None:
+    def __init__(self, step: Step, order: ImportList) -> None:
         self._step = step
         self._order = order
         self._folders: list[str] = []

@@ -34,7 +34,7 @@ def set_variables(config: pytest.Config, thread_count: int) -> list[str]:
     for name, value in (_DEFAULTS | dict.fromkeys(ours, str(thread_count))).items():
         if name not in os.environ:
             patch.setenv(name, value)
-    config.stash[keys.ORIGIN] = keys.Origin()
+    config.stash[keys.INITIAL_STATE] = keys.InitialState()
     return ours
 
 

@@ -12,7 +12,7 @@ from pytest_muster.compat import cpython
 from pytest_muster.processes import template
 from pytest_muster.processes.channel import Channel
 from pytest_muster.processes.reaper import Forked
-from pytest_muster.startup.preloading import Order, Preloader
+from pytest_muster.startup.preloading import ImportList, Preloader
 
 OUR_HASH_SEED = "MUSTER_HASH_SEED"
 # The script's first argument is its import path. The current folder could hide `json`.
@@ -32,7 +32,7 @@ def command(module: str, function: str, path: list[str], *arguments: object) -> 
 def wait_for_fork(channel: Channel, run_folder: Path, preloader: Preloader) -> Forked:
     """Serve as a template. This returns only in its forks."""
 
-    def load(order: Order) -> template.Unsafe | None:
+    def load(order: ImportList) -> template.Unsafe | None:
         # If an import ends the process, this file names the culprit.
         marker = _marker(run_folder, os.getpid())
         # Libraries must see the variables that the suite will see, or they would count as stale.

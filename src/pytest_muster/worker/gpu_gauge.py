@@ -14,7 +14,7 @@ from pytest_muster.processes import tree
 _TYPICAL_CONTEXT = 850 << 20  # assumed where the driver does not say what a process holds
 
 
-class Reading(NamedTuple):
+class GpuReading(NamedTuple):
     """By GPU. Devices on which nothing is held are left out."""
 
     now: dict[str, int]
@@ -32,20 +32,20 @@ class GpuGauge:
         self._driver = self._driver or open_driver(self._environment)
         return self._driver
 
-    def read(self) -> Reading | None:
+    def read(self) -> GpuReading | None:
         """None if the figures are unknown."""
         pids = {os.getpid(), *tree.descendants(self._root)}
         if len(pids) == 1 and not cuda.driver_started():
-            return Reading({}, {})
+            return GpuReading({}, {})
         try:
             return self._read(pids)
         except GpuError:
             return None
 
-    def _read(self, pids: set[int]) -> Reading | None:
+    def _read(self, pids: set[int]) -> GpuReading | None:
         if not (driver := self.open()):
             return None
-        reading = Reading({}, {})
+        reading = GpuReading({}, {})
         active, allocators = cuda.active_devices(), torch_cuda.allocators()
         for ordinal, gpu in enumerate(driver.gpus):
             if gpu.uuid not in active and len(pids) == 1:

@@ -17,21 +17,21 @@ from pytest_muster.frameworks.backends.base import Backend
 from pytest_muster.protocol.messages import (
     FINISH,
     PARK,
-    Arrived,
-    Course,
+    AtTeardown,
     Done,
+    NextAction,
     Phase,
     Raised,
     StopRun,
     pack,
 )
 from pytest_muster.startup.hidden import Stale
-from pytest_muster.startup.imports import Learner
+from pytest_muster.startup.imports import ImportRecorder
 from pytest_muster.util.clock import monotonic
+from pytest_muster.worker.connection import Connection
 from pytest_muster.worker.health import Health
-from pytest_muster.worker.link import Link
 from pytest_muster.worker.meter import Meter
-from pytest_muster.worker.relay import Relay
+from pytest_muster.worker.relay import ReportBuffer
 
 
 class Loop:
@@ -39,21 +39,21 @@ class Loop:
         self,
         session: pytest.Session,
         items: Sequence[pytest.Item | None],
-        link: Link,
-        relay: Relay,
+        connection: Connection,
+        relay: ReportBuffer,
         meter: Meter,
         health: Health,
         backend: Backend | None,
-        learner: Learner | None,
+        learner: ImportRecorder | None,
         stale: list[Stale],
     ) -> None:
         """`stale` grows when a test imports a preloaded module that does not fit it."""
-        self.course = Course.GO_ON
+        self.course = NextAction.GO_ON
         self.thread_origins: dict[threading.Thread, str] = {}
         self.collection_errors = ""
         self._session = session
         self._items = items
-        self._link = link
+        self._connection = connection
         self._relay = relay
         self._meter = meter
         self._backend = backend
@@ -63,7 +63,7 @@ class Loop:
         self._folder = os.getcwd()
         self._threads = threading.active_count()
         self._test = 0
-        self._phase_pid = link.pid
+        self._phase_pid = connection.pid
         self._ticket: int | None = None  # the next one, once it is claimed
         self._kept_for: pytest.Item | None = None  # whose fixtures the last teardown kept
         self._guess: pytest.Item | None = None  # the `nextitem` that the protocol was given
@@ -75,9 +75,9 @@ class Loop:
         """Each test and its `nextitem`. The caller runs it, to have no frame of ours above it."""
         pytest_internals.before_each_phase(self._session.config, self._phase_begins)
         ticket: int | None = None
-        while self.course is Course.GO_ON:
+        while self.course is NextAction.GO_ON:
             if ticket is None or ticket <= PARK:
-                ticket = self._link.ticket(wait=True)
+                ticket = self._connection.ticket(wait=True)
             if ticket is None or ticket == FINISH:
                 return
             if item := self._begin_test(ticket):
@@ -89,14 +89,14 @@ class Loop:
             ticket = self._ticket
 
     def _begin_test(self, test: int) -> pytest.Item | None:
-        link, item = self._link, self._items[test]
+        connection, item = self._connection, self._items[test]
         if item and self._kept_for not in (None, item):
             pytest_internals.tear_down_for(self._session, item)
-        link.send(pack(Phase(test, "setup", [])))
+        connection.send(pack(Phase(test, "setup", [])))
         self._test, self._ticket, self._torn_down, self._raised = test, None, False, False
         self._health.begin_test()
         self._relay.begin_test()
-        link.test = test
+        connection.test = test
         if self._backend:
             self._backend.begin_test()
         if item:
@@ -106,16 +106,16 @@ class Loop:
         return item
 
     def _end_test(self) -> None:
-        link = self._link
-        link.end_test()
+        connection = self._connection
+        connection.end_test()
         done = self._summarize()
-        link.test = None
+        connection.test = None
         if self._backend or (done.held and not done.retires):
-            self.course = link.ask(done)
+            self.course = connection.ask(done)
         else:
-            link.send(pack(done))
+            connection.send(pack(done))
             if done.retires:
-                self.course = Course.ABANDON if self._health.is_poisoned else Course.RETIRE
+                self.course = NextAction.ABANDON if self._health.is_poisoned else NextAction.RETIRE
 
     def _report_missing(self) -> None:
         text = f"this test was not collected in its worker\n{self.collection_errors}"
@@ -138,42 +138,46 @@ class Loop:
     def _must_retire(self) -> bool:
         session = self._session
         stopping = session.shouldfail or session.shouldstop
-        return bool(stopping or self._link.interrupted or self._health.is_poisoned or self._stale)
+        return bool(
+            stopping or self._connection.interrupted or self._health.is_poisoned or self._stale
+        )
 
     def _summarize(self) -> Done:
         session, health = self._session, self._health
         maxfail = session.config.option.maxfail
         if session.shouldstop and not getattr(session.config.option, "stepwise", False):
-            self._link.send(StopRun("interrupt", str(session.shouldstop)))
+            self._connection.send(StopRun("interrupt", str(session.shouldstop)))
         elif session.shouldfail and not 0 < (maxfail or 0) <= session.testsfailed:
-            self._link.send(StopRun("fail", str(session.shouldfail)))  # the controller counts too
+            self._connection.send(
+                StopRun("fail", str(session.shouldfail))
+            )  # the controller counts too
         done = Done(self._relay.take_reports(), self._relay.take_warnings())
-        done.retires, done.interrupted = self._must_retire(), self._link.interrupted
+        done.retires, done.interrupted = self._must_retire(), self._connection.interrupted
         done.fault, done.ran_out_of = health.is_poisoned, health.ran_out_of
         done.usage, done.held = self._meter.end_test()
         if self._learner:
             done.imported = self._learner.new_imports()
         done.stale = self._stale or None
         if self._backend and not self._raised:
-            done.footing = self._backend.footing()
+            done.sync_state = self._backend.sync_state()
         return done
 
     def _phase_begins(self, when: str, arguments: dict[str, Any]) -> None:
         item = arguments["item"]
         self._phase_pid = os.getpid()
-        if self._phase_pid != self._link.pid:
+        if self._phase_pid != self._connection.pid:
             return  # a plugin such as pytest-forked runs the test in a child, and reports for it
         if when == "setup" and not self._torn_down:
             return  # announced already
         if when == "setup":
-            self._meter.relieve()  # a plugin is repeating the test
+            self._meter.free_memory()  # a plugin is repeating the test
         elif when == "teardown":
             self._torn_down = True
             self._prepare_teardown(arguments)
             self._meter.sample_gpus()
         elif self._backend and test_cases.is_unittest(item):
             test_cases.before_tear_down(item, self._meet_before_tear_down)
-        self._link.send(pack(Phase(self._test, when, self._relay.take_reports())))
+        self._connection.send(pack(Phase(self._test, when, self._relay.take_reports())))
 
     def _prepare_teardown(self, arguments: dict[str, Any]) -> None:
         following, given = self._choose_next(), arguments["nextitem"]
@@ -207,10 +211,10 @@ class Loop:
     def _claim_ticket(self) -> int:
         """In a gang, every rank gets its ticket at once, so this is also where ranks meet."""
         if self._ticket is None and not self._backend:
-            self._ticket = FINISH if self._must_retire() else self._link.ticket(wait=False)
+            self._ticket = FINISH if self._must_retire() else self._connection.ticket(wait=False)
         if self._ticket is None:
-            self._link.send(Arrived(self._test))
-            self._ticket = self._link.ticket(wait=True)
+            self._connection.send(AtTeardown(self._test))
+            self._ticket = self._connection.ticket(wait=True)
         assert self._ticket is not None
         return self._ticket
 
@@ -246,7 +250,9 @@ class Loop:
         skips = (pytest.skip.Exception, pytest.xfail.Exception, unittest_skip)
         if error and not isinstance(error, skips) and not self._raised:
             self._raised = True
-            self._link.send(Raised(monotonic(), failures.is_echo(error), self._link.interrupted))
+            self._connection.send(
+                Raised(monotonic(), failures.is_secondary(error), self._connection.interrupted)
+            )
 
 
 def _end_forked_child(error: BaseException | None) -> None:

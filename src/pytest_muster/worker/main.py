@@ -16,11 +16,11 @@ from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.output import redirect
 from pytest_muster.processes.reaper import Forked
 from pytest_muster.processes.supervisor import PARENT_FOLDER
-from pytest_muster.protocol.spec import Assignment, Files
+from pytest_muster.protocol.spec import OutputFiles, WorkerSpec
 from pytest_muster.startup import environment, insulation, lifecycle, serving
 from pytest_muster.startup.preloading import Preloader
 from pytest_muster.worker import sessions
-from pytest_muster.worker.link import Link
+from pytest_muster.worker.connection import Connection
 from pytest_muster.worker.worker import Worker
 
 
@@ -30,7 +30,7 @@ def serve(run_folder: str, channel: str) -> NoReturn:
 
 
 def serve_forked(
-    channel: Channel, run_folder: Path, preloader: Preloader, origin: keys.Origin
+    channel: Channel, run_folder: Path, preloader: Preloader, origin: keys.InitialState
 ) -> NoReturn:
     """The main function of a template that was forked from the controller, which has unwound."""
     environment.apply(environment.changes(environment.snapshot(), origin.environment))
@@ -57,28 +57,28 @@ def serve_session(
 def run_spawned(folder: str, *numbers: str) -> NoReturn:
     insulation.insulate()
     forked = Forked(folder, *map(int, numbers))
-    sessions.NewSession(_worker(forked, Assignment.read(Path(folder)), Preloader())).run()
+    sessions.NewSession(_worker(forked, WorkerSpec.read(Path(folder)), Preloader())).run()
 
 
 def _become_worker(forked: Forked, preloader: Preloader) -> Worker:
-    assignment = Assignment.read(Path(forked.folder))
-    rank = assignment.site.ranks[forked.position]
+    spec = WorkerSpec.read(Path(forked.folder))
+    rank = spec.site.ranks[forked.position]
     for descriptor in 1, 2:
-        redirect(descriptor, Files.of(Path(forked.folder), rank).uncaptured)
-    os.environ.update(assignment.environment | {PARENT_FOLDER: forked.folder})
-    if assignment.backend:
-        os.environ.update(variables(rank, assignment.ranks, assignment.run_id, assignment.site))
-    if assignment.mode == "spawn":
+        redirect(descriptor, OutputFiles.of(Path(forked.folder), rank).uncaptured)
+    os.environ.update(spec.environment | {PARENT_FOLDER: forked.folder})
+    if spec.backend:
+        os.environ.update(variables(rank, spec.ranks, spec.run_id, spec.site))
+    if spec.mode == "spawn":
         for end in forked.channel, forked.tickets:
             os.set_inheritable(end, True)
         os.execv(sys.executable, serving.command(__name__, "run_spawned", sys.path, *forked))
-    lifecycle.disown(preloader, assignment.random_state)
-    threads.resize_pools(assignment.resized_threads)
-    return _worker(forked, assignment, preloader)
+    lifecycle.reset_after_fork(preloader, spec.random_state)
+    threads.resize_pools(spec.resized_threads)
+    return _worker(forked, spec, preloader)
 
 
-def _worker(forked: Forked, assignment: Assignment, preloader: Preloader) -> Worker:
+def _worker(forked: Forked, spec: WorkerSpec, preloader: Preloader) -> Worker:
     serving.forget_our_hash_seed()
-    folder, rank = Path(forked.folder), assignment.site.ranks[forked.position]
-    link = Link(forked.channel, forked.tickets, Files.of(folder, rank).stacks)
-    return Worker(folder, rank, assignment, link, preloader)
+    folder, rank = Path(forked.folder), spec.site.ranks[forked.position]
+    connection = Connection(forked.channel, forked.tickets, OutputFiles.of(folder, rank).stacks)
+    return Worker(folder, rank, spec, connection, preloader)

@@ -14,7 +14,7 @@ from pytest_muster.compat.pytest_internals import collect_garbage
 from pytest_muster.frameworks import torch_cuda
 from pytest_muster.machine import usage
 from pytest_muster.protocol.messages import Usage
-from pytest_muster.scheduling.model import Held
+from pytest_muster.scheduling.model import Retained
 from pytest_muster.worker.gpu_gauge import GpuGauge
 
 _NOTABLE = 8 << 20  # a change in what is held that the controller should hear of
@@ -26,7 +26,7 @@ def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-def _exceeds(one: Held, other: Held) -> bool:
+def _exceeds(one: Retained, other: Retained) -> bool:
     return one != other and any(
         size - limit > max(_NOTABLE, limit // 16) for size, limit in zip(one, other, strict=True)
     )
@@ -40,7 +40,7 @@ class Meter:
         self._baseline = usage.ram() if usage.reset_ram_peak() else None
         self._faults = _page_faults()
         self._fixtures: dict[object, tuple[int, int]] = {}  # RAM and GPU bytes of each
-        self._held = self._reported = Held()
+        self._held = self._reported = Retained()
         self._gpu_peaks: dict[str, int] | None = {}
         self._gpu_now = 0
 
@@ -56,7 +56,7 @@ class Meter:
             for gpu, peak in reading.peak.items():
                 self._gpu_peaks[gpu] = max(peak, self._gpu_peaks.get(gpu, 0))
 
-    def end_test(self) -> tuple[Usage, Held | None]:
+    def end_test(self) -> tuple[Usage, Retained | None]:
         """What the test took, and what is held now if that has changed notably."""
         before, peak = self._held, self._held.memory
         self.sample_gpus()
@@ -64,10 +64,10 @@ class Meter:
         # Memory cannot grow without page faults, and asking for those is far cheaper than /proc.
         if self._gpu_now or before.gpu_memory or _page_faults() - self._faults > _FEW_PAGE_FAULTS:
             peak = self._ram().peak
-            self._held = self._take_stock()
+            self._held = self._snapshot()
             if _exceeds(self._held, self._reported):
-                self.relieve()
-                self._held = self._take_stock()
+                self.free_memory()
+                self._held = self._snapshot()
             usage.reset_ram_peak()
             torch_cuda.allocators(reset_peaks=True)
             self._faults = _page_faults()
@@ -82,7 +82,7 @@ class Meter:
         growth = max(0, self._held.surplus_memory - before.surplus_memory)
         return measured, self._held._replace(surplus_memory=self._held.surplus_memory + growth)
 
-    def relieve(self) -> None:
+    def free_memory(self) -> None:
         """Free what nothing refers to. Garbage goes first, as it keeps cached blocks in use."""
         collect_garbage()
         torch_cuda.empty_cache()
@@ -96,12 +96,12 @@ class Meter:
             return usage.Ram(0, 0)
         return usage.Ram(*(max(0, size - self._baseline.now) for size in ram))
 
-    def _take_stock(self) -> Held:
+    def _snapshot(self) -> Retained:
         ram, gpu = self._ram().now, self._gpu_now
         ram_in_fixtures = sum(size for size, _ in self._fixtures.values())
         gpu_in_fixtures = sum(size for _, size in self._fixtures.values())
         surplus = max(0, ram - ram_in_fixtures), max(0, gpu - gpu_in_fixtures - _CONTEXT_ALLOWANCE)
-        return Held(ram, gpu, *surplus)
+        return Retained(ram, gpu, *surplus)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:

@@ -11,14 +11,14 @@ import pytest
 
 from pytest_muster.compat import serialization
 from pytest_muster.protocol.messages import Phase, Recorded, Warned
-from pytest_muster.worker.link import Link
+from pytest_muster.worker.connection import Connection
 
 
-class Relay:
-    def __init__(self, config: pytest.Config, link: Link) -> None:
+class ReportBuffer:
+    def __init__(self, config: pytest.Config, connection: Connection) -> None:
         self.has_failures = False
         self._config = config
-        self._link = link
+        self._connection = connection
         self._reports: list[dict[str, Any]] = []
         self._first: dict[str, Any] | None = None  # of the running test
         self._warnings: list[Warned] = []
@@ -45,9 +45,15 @@ class Relay:
         data = config.hook.pytest_report_to_serializable(config=config, report=report)
         self._reports.append(serialization.abridge(data, self._first))
         self._first = self._first or data
-        if report.failed and type(report) is not pytest.TestReport and self._link.test is not None:
+        if (
+            report.failed
+            and type(report) is not pytest.TestReport
+            and self._connection.test is not None
+        ):
             self._subtest_failed = True
-            self._link.send(Phase(self._link.test, "call", self.take_reports()))  # before any crash
+            self._connection.send(
+                Phase(self._connection.test, "call", self.take_reports())
+            )  # before any crash
 
     def pytest_warning_recorded(
         self, warning_message: warnings.WarningMessage, when: str, nodeid: str
@@ -74,17 +80,17 @@ def _text(warning: object) -> str:
 class JunitStandIn:
     """Takes the calls that pytest's fixtures make on the writer of the JUnit file."""
 
-    def __init__(self, config: pytest.Config, link: Link) -> None:
+    def __init__(self, config: pytest.Config, connection: Connection) -> None:
         self.family = config.getini("junit_family")
-        self._link = link
+        self._connection = connection
 
     def add_global_property(self, name: str, value: object) -> None:
         if not isinstance(name, str):
             raise TypeError(f"name parameter needs to be a string, but {type(name).__name__} given")
-        self._link.send(Recorded(None, name, str(value)))
+        self._connection.send(Recorded(None, name, str(value)))
 
     def node_reporter(self, test: object) -> SimpleNamespace:
         def add_attribute(name: str, value: object) -> None:
-            self._link.send(Recorded(str(test), str(name), str(value)))
+            self._connection.send(Recorded(str(test), str(name), str(value)))
 
         return SimpleNamespace(add_attribute=add_attribute)

@@ -26,7 +26,7 @@ from pytest_muster.worker.worker import Worker
 def continue_inherited(worker: Worker, session: pytest.Session) -> NoReturn:
     """Be a worker in the session that the template was forked from."""
     config: Any = session.config
-    xdist.pose_as_worker(config, worker.assignment.workerinputs[worker.rank])
+    xdist.pose_as_worker(config, worker.spec.workerinputs[worker.rank])
     xdist.detach_report_writers(config)
     reruns.connect_forked_worker(config)
     worker.measure_coverage(Invocation.read(worker.folder.parent))
@@ -62,20 +62,20 @@ class NewSession:
         self._deselected: list[pytest.Item] = []
         self._errors: list[str] = []
         self._config: pytest.Config | None = None  # once it serves
-        self._files = set(worker.assignment.files or ())
-        self._skipped = set(worker.assignment.inert_files) - self._files
+        self._files = set(worker.spec.files or ())
+        self._skipped = set(worker.spec.inert_files) - self._files
 
     def run(self) -> NoReturn:
         worker, invocation = self._worker, self._invocation
         self._pose_as_the_program()
         worker.measure_coverage(invocation)
-        if worker.assignment.backend == "jax":  # It is imported before any conftest file.
+        if worker.spec.backend == "jax":  # It is imported before any conftest file.
             suite = invocation.environment
             os.environ.update({name: suite[name] for name in suite if name[:4] in ("JAX_", "XLA_")})
         worker.prepare_backend()
-        if not worker.assignment.backend:
-            worker.link.send(Loading())
-        self._log = ImportLog(worker.assignment.excluded_modules)
+        if not worker.spec.backend:
+            worker.connection.send(Loading())
+        self._log = ImportLog(worker.spec.excluded_modules)
         # A library imported ahead may have imported a plugin, whose asserts are then not rewritten.
         tolerant = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
         given = invocation.arguments
@@ -109,26 +109,26 @@ class NewSession:
             worker.check_exit_status(status)
             worker.finish(self._config)
         elif worker.stale:
-            worker.link.send(StaleModules(worker.stale, self._log.libraries()))
+            worker.connection.send(StaleModules(worker.stale, self._log.libraries()))
         status = 0 if self._config else status or 1
         if worker.has_lost_its_peers:
             lifecycle.end_at_once(worker.preloader, status)
-        if worker.assignment.backend:
+        if worker.spec.backend:
             lifecycle.end_rank(worker.preloader, status)
         lifecycle.end_interpreter(worker.preloader, status)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         early_config.stash[keys.IN_WORKER] = True
-        xdist.pose_as_worker(early_config, self._worker.assignment.workerinputs[self._worker.rank])
+        xdist.pose_as_worker(early_config, self._worker.spec.workerinputs[self._worker.rank])
         coverage.keep_earlier_data(early_config)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        assignment = self._worker.assignment
+        spec = self._worker.spec
         xdist.stand_down(config)
-        seed = zlib.crc32(assignment.run_id.encode()) if assignment.backend else None
+        seed = zlib.crc32(spec.run_id.encode()) if spec.backend else None
         plugins.set_worker_options(config, seed)
         plugins.configure_some_as_serial(config)
         vars(config.option).update(self._invocation.options)
@@ -167,7 +167,7 @@ class NewSession:
         """The item for each test, unexpected tests and collection errors. None to run nothing."""
         worker = self._worker
         self._log.stop()
-        if worker.stale or (worker.assignment.is_early and not worker.wait_until_wanted()):
+        if worker.stale or (worker.spec.is_early and not worker.wait_until_wanted()):
             return None
         invocation = Invocation.read(worker.folder.parent)  # The controller has collected by now.
         items, unexpected = catalogue.match(invocation, session.items, self._deselected)
@@ -175,11 +175,11 @@ class NewSession:
         errors, missing = "\n".join(self._errors), self._missing(session, invocation, items)
         if invocation.must_match and (missing or unexpected):
             worker.give_up(OtherTests(missing, unexpected, errors))
-        is_warm = worker.preloader.steps and not worker.assignment.backend
+        is_warm = worker.preloader.steps and not worker.spec.backend
         if is_warm and (missing or unexpected) and not errors:
-            worker.link.send(OtherTests(missing, unexpected, errors))
+            worker.connection.send(OtherTests(missing, unexpected, errors))
             return None
-        if missing and errors and not worker.assignment.backend:
+        if missing and errors and not worker.spec.backend:
             os.write(2, errors.encode(errors="replace"))
             return None
         return items, unexpected, errors

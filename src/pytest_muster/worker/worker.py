@@ -17,52 +17,57 @@ import pytest
 from pytest_muster import keys
 from pytest_muster.compat import benchmarks, coverage, ordering, plugins, pytest_internals, reruns
 from pytest_muster.frameworks import backends
-from pytest_muster.frameworks.backends.base import Backend, Place
-from pytest_muster.protocol.messages import CannotJoin, Course, Finished, Loaded, Ready, StopRun
-from pytest_muster.protocol.spec import Assignment, Files, Invocation
+from pytest_muster.frameworks.backends.base import Backend, RankContext
+from pytest_muster.protocol.messages import CannotJoin, Finished, Loaded, NextAction, Ready, StopRun
+from pytest_muster.protocol.spec import Invocation, OutputFiles, WorkerSpec
 from pytest_muster.startup import insulation
 from pytest_muster.startup.hidden import HiddenModules, Stale
-from pytest_muster.startup.imports import Learner
+from pytest_muster.startup.imports import ImportRecorder
 from pytest_muster.startup.preloading import Preloader
 from pytest_muster.util.clock import monotonic
+from pytest_muster.worker.connection import Connection
 from pytest_muster.worker.gpu_gauge import GpuGauge
 from pytest_muster.worker.health import Health
-from pytest_muster.worker.link import Link
 from pytest_muster.worker.loop import Loop
 from pytest_muster.worker.meter import Meter
 from pytest_muster.worker.muting import mute_reporting_hooks
-from pytest_muster.worker.relay import JunitStandIn, Relay
+from pytest_muster.worker.relay import JunitStandIn, ReportBuffer
 
 _LEAST_EARLY_WAIT = 5.0
 
 
 class Worker:
     def __init__(
-        self, folder: Path, rank: int, assignment: Assignment, link: Link, preloader: Preloader
+        self,
+        folder: Path,
+        rank: int,
+        spec: WorkerSpec,
+        connection: Connection,
+        preloader: Preloader,
     ) -> None:
         self._began = monotonic()
         self.folder = folder
         self.rank = rank
-        self.assignment = assignment
-        self.link = link
+        self.spec = spec
+        self.connection = connection
         self.abandoned = False  # other ranks may be dead, or this process's GPU context
         self.error: str | None = None
         self.preloader = preloader
         self.stale: list[Stale] = []
-        self._relay: Relay | None = None
+        self._relay: ReportBuffer | None = None
         self._loop: Loop | None = None
         self._backend: Backend | None = None
-        if assignment.backend:
-            gpus = assignment.gpus_per_rank
-            place = Place(rank, assignment.ranks, gpus, folder, link.gather, assignment.site)
-            self._backend = backends.create(assignment.backend, place)
+        if spec.backend:
+            gpus = spec.gpus_per_rank
+            place = RankContext(rank, spec.ranks, gpus, folder, connection.gather, spec.site)
+            self._backend = backends.create(spec.backend, place)
             insulation.insulate()
         HiddenModules(preloader, self.stale.append)
 
     @property
     def has_lost_its_peers(self) -> bool:
         """Exit handlers could then wait for other ranks for ever."""
-        return self.abandoned and bool(self.assignment.backend)
+        return self.abandoned and bool(self.spec.backend)
 
     def measure_coverage(self, invocation: Invocation) -> None:
         if invocation.coverage:
@@ -79,7 +84,7 @@ class Worker:
             self.give_up(CannotJoin(traceback.format_exc()))
 
     def give_up(self, message: object) -> NoReturn:
-        self.link.send(message)
+        self.connection.send(message)
         os._exit(0)
 
     def wait_until_wanted(self) -> bool:
@@ -87,26 +92,26 @@ class Worker:
         # The controller may be waiting for a lock that the suite has taken in this process.
         waited = monotonic() - self._began
         seconds = max(1, _LEAST_EARLY_WAIT + 3 * process_time() - waited)
-        if (final := self.link.ask_within(Loaded(), seconds)) is None:
+        if (final := self.connection.ask_within(Loaded(), seconds)) is None:
             return False
-        early = self.assignment
+        early = self.spec
         os.environ.update(
             {n: v for n, v in final.environment.items() if n not in early.environment}
         )
-        self.assignment = replace(final, base_temp=early.base_temp)
+        self.spec = replace(final, base_temp=early.base_temp)
         return True
 
     def adopt(self, config: pytest.Config) -> None:
-        assignment, files = self.assignment, Files.of(self.folder, self.rank)
-        base_temp = assignment.base_temp
-        if base_temp and assignment.backend:
+        spec, files = self.spec, OutputFiles.of(self.folder, self.rank)
+        base_temp = spec.base_temp
+        if base_temp and spec.backend:
             base_temp = base_temp.with_name(f"{base_temp.name}-rank{self.rank}")
         pytest_internals.use_base_temp(config, base_temp)
         pytest_internals.move_capture(config, files.uncaptured, files.stdout, files.stderr)
         pytest_internals.mute_reporter(config)
         if getattr(config.option, "xmlpath", None):
-            pytest_internals.replace_junit_writer(config, JunitStandIn(config, self.link))
-        self.link.catch_crashes()
+            pytest_internals.replace_junit_writer(config, JunitStandIn(config, self.connection))
+        self.connection.catch_crashes()
 
     @contextlib.contextmanager
     def serving(
@@ -117,14 +122,22 @@ class Worker:
         collection_errors: str = "",
     ) -> Iterator[Loop]:
         """The block runs the loop's tests."""
-        config, assignment, link = session.config, self.assignment, self.link
-        own_tree = os.getppid() if assignment.ranks == 1 else os.getpid()
-        meter = Meter(GpuGauge(own_tree) if assignment.visible_gpus else None)
-        learner = Learner(assignment.excluded_modules) if assignment.learns else None
-        self._relay = Relay(config, link)
-        health = Health(config, bool(assignment.visible_gpus))
+        config, spec, connection = session.config, self.spec, self.connection
+        own_tree = os.getppid() if spec.ranks == 1 else os.getpid()
+        meter = Meter(GpuGauge(own_tree) if spec.visible_gpus else None)
+        learner = ImportRecorder(spec.excluded_modules) if spec.learns else None
+        self._relay = ReportBuffer(config, connection)
+        health = Health(config, bool(spec.visible_gpus))
         self._loop = Loop(
-            session, items, link, self._relay, meter, health, self._backend, learner, self.stale
+            session,
+            items,
+            connection,
+            self._relay,
+            meter,
+            health,
+            self._backend,
+            learner,
+            self.stale,
         )
         self._loop.collection_errors = collection_errors
         for plugin in meter, self._relay, self._loop:
@@ -132,21 +145,25 @@ class Worker:
         self._fit_other_plugins(config, items)
         self._relay.take_warnings()  # those of collection, which the controller has too
         session.testsfailed, session.testscollected = 0, len(items)
-        os.truncate(Files.of(self.folder, self.rank).uncaptured, 0)  # the controller said it all
-        link.send(Ready(list(unexpected)))
+        os.truncate(
+            OutputFiles.of(self.folder, self.rank).uncaptured, 0
+        )  # the controller said it all
+        connection.send(Ready(list(unexpected)))
         try:
             yield self._loop
         except pytest.exit.Exception as stop:
-            link.send(StopRun("exit", stop.msg, stop.returncode, in_test=True))
+            connection.send(StopRun("exit", stop.msg, stop.returncode, in_test=True))
         except KeyboardInterrupt:
-            if os.getpid() == link.pid:
-                link.send(StopRun("interrupt", "a test raised KeyboardInterrupt", in_test=True))
+            if os.getpid() == connection.pid:
+                connection.send(
+                    StopRun("interrupt", "a test raised KeyboardInterrupt", in_test=True)
+                )
         except BaseException:
             # An internal error of pytest or a plugin. Dying of it gets the running test blamed.
             os.write(2, traceback.format_exc().encode(errors="replace"))
             os._exit(pytest.ExitCode.INTERNAL_ERROR)
-        self.abandoned = self._loop.course is Course.ABANDON or link.test is not None
-        if os.getpid() != link.pid:
+        self.abandoned = self._loop.course is NextAction.ABANDON or connection.test is not None
+        if os.getpid() != connection.pid:
             os._exit(1)
         try:
             pytest_internals.tear_down_for(session, None)
@@ -157,10 +174,10 @@ class Worker:
         self, config: pytest.Config, items: Sequence[pytest.Item | None]
     ) -> None:
         plugins.leave_observers_to_the_controller(config)
-        mute_reporting_hooks(config, Files.of(self.folder, self.rank).uncaptured)
-        ordering.recall_results(items, self.assignment.earlier_results)
+        mute_reporting_hooks(config, OutputFiles.of(self.folder, self.rank).uncaptured)
+        ordering.recall_results(items, self.spec.earlier_results)
         if benchmarks.is_timing(config):
-            config.pluginmanager.register(benchmarks.Sender())
+            config.pluginmanager.register(benchmarks.BenchmarkSender())
 
     def join(self, config: pytest.Config) -> None:
         """Meet the gang's other ranks, if this is a rank."""
@@ -168,30 +185,30 @@ class Worker:
             return
         reruns.disable_in_rank(config)
         place = backend.place
-        config.stash[keys.SEAT] = keys.Seat(place.rank, place.size, self._shared_folder)
-        name = self.assignment.backend
+        config.stash[keys.RANK_INFO] = keys.RankInfo(place.rank, place.size, self._shared_folder)
+        name = self.spec.backend
         for joiners in config.hook.pytest_muster_backends():
             if name in joiners and name not in backends.BUILT_IN:
                 self._while_joining(lambda: joiners[name](place.rank, place.size))  # noqa: B023
                 break
         else:
             self._while_joining(backend.join)
-        self.link.gather(None)  # no rank starts a test unless all can
+        self.connection.gather(None)  # no rank starts a test unless all can
         if place.size > 1:
-            self.link.watch_for_waits(backend)
+            self.connection.watch_for_waits(backend)
 
     def _shared_folder(self) -> Path:
         """A new folder for the running test. Ranks agree on its name without having to meet."""
-        base: Path | None = self.assignment.base_temp or self.folder
-        if self.assignment.site.nodes > 1:
-            base = self.assignment.shared_temp
+        base: Path | None = self.spec.base_temp or self.folder
+        if self.spec.site.nodes > 1:
+            base = self.spec.shared_temp
         if base is None:
             pytest.fail(
                 "these ranks are on several nodes, which share no folder; name gang_tmp_path "
                 "among the test's arguments, or use --muster-ray-tree=shared",
                 pytrace=False,
             )
-        folder = base.with_name(f"{base.name}-gang") / f"test{self.link.test}"
+        folder = base.with_name(f"{base.name}-gang") / f"test{self.connection.test}"
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
@@ -207,7 +224,9 @@ class Worker:
 
     def finish(self, config: Any) -> None:
         if self._backend and not self.abandoned:
-            self.link.gather(None)  # a rank that left early would cut off the others' last words
+            self.connection.gather(
+                None
+            )  # a rank that left early would cut off the others' last words
             self._backend.leave()
         origins = self._loop.thread_origins if self._loop else {}
         alive = [
@@ -217,4 +236,4 @@ class Worker:
         ]
         warnings = self._relay.take_warnings() if self._relay else []
         config.workeroutput |= {"exitstatus": 0, "shouldfail": False, "shouldstop": False}
-        self.link.send(Finished(config.workeroutput, warnings, self.error, alive))
+        self.connection.send(Finished(config.workeroutput, warnings, self.error, alive))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import NamedTuple
 
-from pytest_muster.frameworks.backends.base import Backend, Place
+from pytest_muster.frameworks.backends.base import Backend, RankContext
 
 
 class Known(NamedTuple):
@@ -23,7 +23,7 @@ BUILT_IN = {
 }
 
 
-def create(name: str, place: Place) -> Backend:
+def create(name: str, place: RankContext) -> Backend:
     if name not in BUILT_IN:
         return Backend(place)
     module, adapter = BUILT_IN[name].adapter.split(".")

@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
-class Site(NamedTuple):
+class NodeRanks(NamedTuple):
     """The ranks of a gang that are on one machine."""
 
     ranks: range
@@ -25,7 +25,7 @@ class Site(NamedTuple):
     master_address: str = LOOPBACK
 
 
-class Place(NamedTuple):
+class RankContext(NamedTuple):
     """One rank's place in its gang."""
 
     rank: int
@@ -33,14 +33,14 @@ class Place(NamedTuple):
     gpus_per_rank: int
     folder: Path  # shared by the ranks on this machine
     gather: Callable[[Any], list[Any]]  # waits for every rank, and returns what each one passed
-    site: Site
+    site: NodeRanks
 
     @property
     def local_rank(self) -> int:
         return self.site.ranks.index(self.rank)
 
 
-class Footing(NamedTuple):
+class SyncState(NamedTuple):
     """Where a rank stands after a test. A gang is reused only if all its ranks are in step."""
 
     sound: bool = True
@@ -48,19 +48,19 @@ class Footing(NamedTuple):
     balances: tuple[tuple[object, int], ...] = ()  # these must add up to zero
 
 
-def in_step(footings: list[Footing]) -> bool:
+def in_step(sync_states: list[SyncState]) -> bool:
     counts: dict[object, int] = {}
     balances: dict[object, int] = {}
-    for footing in footings:
-        if any(counts.setdefault(name, count) != count for name, count in footing.counts):
+    for sync_state in sync_states:
+        if any(counts.setdefault(name, count) != count for name, count in sync_state.counts):
             return False
-        for name, balance in footing.balances:
+        for name, balance in sync_state.balances:
             balances[name] = balances.get(name, 0) + balance
-    return all(footing.sound for footing in footings) and not any(balances.values())
+    return all(sync_state.sound for sync_state in sync_states) and not any(balances.values())
 
 
-def variables(rank: int, size: int, run_id: str, site: Site | None = None) -> dict[str, str]:
-    here, node_rank, nodes, _, master_address = site or Site(range(size))
+def variables(rank: int, size: int, run_id: str, site: NodeRanks | None = None) -> dict[str, str]:
+    here, node_rank, nodes, _, master_address = site or NodeRanks(range(size))
     numbers = {
         "RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size,
         "LOCAL_RANK": here.index(rank), "LOCAL_WORLD_SIZE": len(here),
@@ -86,7 +86,7 @@ def _interface_with(address: str) -> str | None:
 class Backend:
     spins = False  # whether a rank keeps a core busy while it waits for others
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: RankContext) -> None:
         self.place = place
         self.port = 0
         self._socket: socket.socket | None = None
@@ -109,8 +109,8 @@ class Backend:
         """Whether the main thread, stuck at this frame, waits for other ranks."""
         return False
 
-    def footing(self) -> Footing:
-        return Footing()
+    def sync_state(self) -> SyncState:
+        return SyncState()
 
     def leave(self) -> None:
         """Called on every rank of a healthy gang as it ends."""

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from types import FrameType
 
-from pytest_muster.frameworks.backends.base import Backend, Footing
+from pytest_muster.frameworks.backends.base import Backend, SyncState
 
 _COORDINATOR = """
 import sys
@@ -82,11 +82,11 @@ class Jax(Backend):
     def is_communicating(self, frame: FrameType) -> bool:
         return f"{os.sep}jax{os.sep}" in frame.f_code.co_filename
 
-    def footing(self) -> Footing:
+    def sync_state(self) -> SyncState:
         import jax
 
         # Dispatch is asynchronous: a collective without a partner leaves an array that never fills.
-        return Footing(all(array.is_ready() for array in jax.live_arrays()))
+        return SyncState(all(array.is_ready() for array in jax.live_arrays()))
 
     def leave(self) -> None:
         import jax

@@ -24,8 +24,8 @@ from pytest_muster.frameworks.backends.base import (
     LOOPBACK,
     LOOPBACK_INTERFACE,
     Backend,
-    Footing,
-    Place,
+    RankContext,
+    SyncState,
 )
 from pytest_muster.processes import scripts
 from pytest_muster.processes.channel import Channel, adopt
@@ -77,7 +77,7 @@ def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
 class Mpi(Backend):
     spins = True
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: RankContext) -> None:
         super().__init__(place)
         self._worlds: list[Any] = []  # the true one, and then one for each test
 
@@ -150,9 +150,9 @@ class Mpi(Backend):
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
         return bool(_BLOCKING_CALL.search(line))
 
-    def footing(self) -> Footing:
+    def sync_state(self) -> SyncState:
         finalized = sys.modules["mpi4py.MPI"].Is_finalized()
-        return Footing(not finalized and len(self._worlds) < _MOST_COMMUNICATORS)
+        return SyncState(not finalized and len(self._worlds) < _MOST_COMMUNICATORS)
 
     def leave(self) -> None:
         if self._worlds:

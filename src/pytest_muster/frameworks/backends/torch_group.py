@@ -14,13 +14,13 @@ from time import sleep  # the real one, whatever a test puts in its place
 from types import FrameType
 from typing import Any
 
-from pytest_muster.frameworks.backends.base import Backend, Footing, Place
+from pytest_muster.frameworks.backends.base import Backend, RankContext, SyncState
 
 _LOOKS_FOR_IDLENESS = 10
 
 
 class _Torch(Backend):
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: RankContext) -> None:
         super().__init__(place)
         self._store: Any = None
         self._store_was_used = False
@@ -81,7 +81,7 @@ def _becomes_idle() -> bool:
 class Variables(_Torch):
     """For code that makes its own group."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: RankContext) -> None:
         super().__init__(place)
         self._group: Any = None
 
@@ -96,12 +96,12 @@ class Variables(_Torch):
             self._reserve_port()
             self._offer_store()
 
-    def footing(self) -> Footing:
+    def sync_state(self) -> SyncState:
         dist = sys.modules.get("torch.distributed")
         self._group = dist.group.WORLD if dist and dist.is_initialized() else None
         same_state = ("torch", (dist is not None) + (self._group is not None))
         counts = _collectives_issued() if self._group is not None else ()
-        return Footing(not counts or _becomes_idle(), (same_state, *counts))
+        return SyncState(not counts or _becomes_idle(), (same_state, *counts))
 
 
 def _collectives_issued() -> tuple[tuple[object, int], ...]:
@@ -116,7 +116,7 @@ def _collectives_issued() -> tuple[tuple[object, int], ...]:
 
 
 class Gloo(_Torch):
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: RankContext) -> None:
         super().__init__(place)
         self._group: Any = None
         self._unreceived: Counter[object] = Counter()
@@ -150,11 +150,11 @@ class Gloo(_Torch):
 
         setattr(group_type, method, counted)
 
-    def footing(self) -> Footing:
+    def sync_state(self) -> SyncState:
         dist = sys.modules["torch.distributed"]
         if dist.group.WORLD is not self._group:
-            return Footing(sound=False)
-        return Footing(self._is_idle(), _collectives_issued(), tuple(self._unreceived.items()))
+            return SyncState(sound=False)
+        return SyncState(self._is_idle(), _collectives_issued(), tuple(self._unreceived.items()))
 
     def _is_idle(self) -> bool:
         return _becomes_idle()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pytest_muster.history import sections
-from pytest_muster.history.records import Attempt, Finding
+from pytest_muster.history.records import Attempt, RunNote
 from pytest_muster.history.store.database import Database
 
 RUNS = 500
@@ -50,7 +50,7 @@ def shortened(attempt: Attempt, text_of_run: int) -> Attempt:
     )
 
 
-def shortened_finding(finding: Finding, text_of_run: int) -> Finding:
+def shortened_finding(finding: RunNote, text_of_run: int) -> RunNote:
     details = _cut_each_section(finding.details, _limit(text_of_run))
     return replace(finding, title=_cut(finding.title, SHORT_TEXT), details=details)
 

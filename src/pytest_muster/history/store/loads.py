@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_muster.history.records import Load
+from pytest_muster.history.records import UsagePeriod
 from pytest_muster.history.store.database import Database
 from pytest_muster.history.store.text import escape, from_json, to_json, unescape
 
 
 def write(
-    db: Database, run: int, loads: Sequence[tuple[int, Load]], *, are_all: bool, total: int
+    db: Database, run: int, loads: Sequence[tuple[int, UsagePeriod]], *, are_all: bool, total: int
 ) -> None:
     """Store each load in place of the one for its node and period."""
     if not loads:
@@ -31,10 +31,10 @@ def write(
     db.execute("UPDATE runs SET load_count = ? WHERE id = ?", (total, run))
 
 
-def read(db: Database, run: int) -> list[Load]:
+def read(db: Database, run: int) -> list[UsagePeriod]:
     loads = []
     for node, figures in db.execute("SELECT node, figures FROM loads WHERE run = ?", (run,)):
         started, ended, busy, idle, memory, gpus = from_json(figures)
         pairs = {name: tuple(pair) for name, pair in gpus.items()}
-        loads.append(Load(unescape(node), started, ended, busy, idle, tuple(memory), pairs))
+        loads.append(UsagePeriod(unescape(node), started, ended, busy, idle, tuple(memory), pairs))
     return sorted(loads, key=lambda load: (load.ended, load.node))

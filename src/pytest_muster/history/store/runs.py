@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple
 from typing import Any
 
-from pytest_muster.history.records import Attempt, Finding, Process, Run, Settings, Sitting
+from pytest_muster.history.records import Attempt, Process, Run, RunNote, RunSettings, Segment
 from pytest_muster.history.store import loads
 from pytest_muster.history.store.database import Database, HistoryError
 from pytest_muster.history.store.text import (
@@ -115,7 +115,7 @@ def append(
     return run, first
 
 
-def add_findings(db: Database, run: int, first: int, findings: Sequence[Finding]) -> None:
+def add_findings(db: Database, run: int, first: int, findings: Sequence[RunNote]) -> None:
     db.executemany(
         "INSERT INTO findings VALUES (?, ?, ?, ?, ?)",
         [
@@ -157,20 +157,20 @@ def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
         commit=commit,
         labels=labels,
         process=Process(unescape(host), pid, process_started),
-        settings=Settings(**settings),
+        settings=RunSettings(**settings),
         tests=tests,
         running=running,
         attempts=list(_attempts(db, run)) if with_attempts else [],
         loads=loads.read(db, run) if with_attempts else [],
         findings=_findings(db, run) if with_attempts else [],
-        sittings=[Sitting(*fields) for fields in sittings],
+        sittings=[Segment(*fields) for fields in sittings],
     )
 
 
-def _findings(db: Database, run: int) -> list[Finding]:
+def _findings(db: Database, run: int) -> list[RunNote]:
     query = "SELECT kind, title, details FROM findings WHERE run = ? ORDER BY ordinal"
     rows = db.execute(query, (run,))
-    return [Finding(kind, unescape(title), unescape(details)) for kind, title, details in rows]
+    return [RunNote(kind, unescape(title), unescape(details)) for kind, title, details in rows]
 
 
 def _attempts(db: Database, run: int) -> Iterator[Attempt]:

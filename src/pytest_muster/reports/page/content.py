@@ -15,10 +15,10 @@ from pytest_muster.history.records import (
     LEAK,
     NODE,
     Attempt,
-    Load,
     Metric,
     Run,
-    sittings_of,
+    UsagePeriod,
+    segments_of,
 )
 from pytest_muster.history.resume import tells_whole_story
 from pytest_muster.metrics.trends import recent_trends
@@ -102,7 +102,7 @@ def _about(run: Run, timeline: Timeline) -> Json:
         "id": run.id,
         "project": one_line(settings.root.rstrip("/").rpartition("/")[2]),
         "command": one_line(shlex.join(["pytest", *settings.arguments])),
-        "began": sittings_of(run)[0].began,
+        "began": segments_of(run)[0].began,
         "length": timeline.length,
         "state": state_of(run),
         "ending": ending_of(run),
@@ -171,7 +171,7 @@ def _rest(attempt: Attempt, texts: _Texts) -> Json | None:
     return {name: value for name, value in rest.items() if value}
 
 
-def _node(name: str, loads: Sequence[Load], timeline: Timeline) -> Json:
+def _node(name: str, loads: Sequence[UsagePeriod], timeline: Timeline) -> Json:
     gpus = sorted({gpu for load in loads for gpu in load.gpus}, key=natural)
     charts = [_chart(gpu, [(x, x.gpus[gpu]) for x in loads if gpu in x.gpus]) for gpu in gpus]
     if loads:
@@ -180,7 +180,7 @@ def _node(name: str, loads: Sequence[Load], timeline: Timeline) -> Json:
     return {"name": one_line(name), "lanes": lanes, "charts": charts}
 
 
-def _chart(name: str, uses: Sequence[tuple[Load, tuple[int, int]]]) -> Json:
+def _chart(name: str, uses: Sequence[tuple[UsagePeriod, tuple[int, int]]]) -> Json:
     return {
         "name": one_line(name),
         "limit": max(limit for _, (_, limit) in uses),

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from pytest_muster.keys import Origin
+from pytest_muster.keys import InitialState
 from pytest_muster.processes import tree
 from pytest_muster.processes.output import tail
 
@@ -37,7 +37,7 @@ class Call(Generic[T]):
     def __init__(
         self,
         function: Callable[[Callable[[T], None]], int | None],
-        origin: Origin,
+        origin: InitialState,
         folder: Path,
         *,
         patience: float | None = None,

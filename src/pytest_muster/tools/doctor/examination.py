@@ -12,7 +12,7 @@ import pytest
 from pytest_muster import keys, options
 from pytest_muster.compat import pytest_internals, xdist
 from pytest_muster.config.settings import Settings
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.markers.requests import Request, Requests
 from pytest_muster.processes import tree
 from pytest_muster.startup import rules
@@ -29,7 +29,7 @@ _LINES_SHOWN = 25
 
 
 def examine(arguments: Sequence[str], folder: Path) -> Findings:
-    call = apart.Call(functools.partial(_look, arguments, folder), keys.Origin(), folder)
+    call = apart.Call(functools.partial(_look, arguments, folder), keys.InitialState(), folder)
     tree.kill_descendants()
     findings = call.told or Findings(equipment.survey())
     if call.told is None or not call.returned or call.code == pytest.ExitCode.INTERNAL_ERROR:
@@ -72,14 +72,14 @@ class _Examiner:
         self._has_begun = True
         self._settings = Settings.read(config)
         rules.set_variables(config, self._settings.threads)
-        self._launcher = Launcher(config, self._settings, lambda text: None)
+        self._policy = StartPolicy(config, self._settings, lambda text: None)
         self._fork_watch = ForkWatch(config) if self._settings.mode == "fork" else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
-        if keys.ORIGIN in early_config.stash:
+        if keys.INITIAL_STATE in early_config.stash:
             self._begin(early_config)
-            self._launcher.libraries.watch()
+            self._policy.libraries.watch()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> None:
@@ -106,7 +106,7 @@ class _Examiner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._launcher.libraries.stop_watching()
+        self._policy.libraries.stop_watching()
         config, collection = session.config, self.stopwatch.read(session)
         added = [name for backends in config.hook.pytest_muster_backends() for name in backends]
         findings = Findings(equipment.survey(self._settings, added), None, collection)
@@ -119,7 +119,7 @@ class _Examiner:
         return True
 
     def _start(self, session: pytest.Session, requests: list[Request], seconds: float) -> Start:
-        config, settings, launcher = session.config, self._settings, self._launcher
+        config, settings, policy = session.config, self._settings, self._policy
         if xdist.distribution(config)[0] == 0 or self._has_debugger:
             return Start(settings.start, None, None, [])
         ranks = max((request.ranks for request in requests if request.backend), default=0)
@@ -130,8 +130,8 @@ class _Examiner:
             if hazard := self._fork_watch.hazard:
                 start.obstacles.append(Obstacle("fork", False, *hazard, _FIX_FOR_FORK))
             return start
-        launcher.take_stock(session)
-        rehearsal = Rehearsal(config, launcher, settings.slots, seconds)
+        policy.record_collection(session)
+        rehearsal = Rehearsal(config, policy, settings.slots, seconds)
         has_workers = any(not request.backend for request in requests)
         if has_workers and not rehearsal.can_load(0):
             start.workers = None
@@ -140,10 +140,10 @@ class _Examiner:
             return start
         if ranks:
             rehearsal.can_load(ranks)
-        start.libraries = sorted({e.module.partition(".")[0] for e in launcher.library_order()[0]})
+        start.libraries = sorted({e.module.partition(".")[0] for e in policy.library_order()[0]})
         start.obstacles += [
             Obstacle("preload", only_for_ranks, f"importing {module}", reason, _FIX_FOR_LIBRARY)
-            for module, (reason, only_for_ranks, _) in launcher.libraries.left_out.items()
+            for module, (reason, only_for_ranks, _) in policy.libraries.left_out.items()
             if reason
         ]
         return start

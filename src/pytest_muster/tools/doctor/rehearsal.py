@@ -9,9 +9,9 @@ import pytest
 
 from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.controller import invocation
-from pytest_muster.controller.assignments import early_assignment
 from pytest_muster.controller.identities import Identities
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.specs import early_spec
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.frameworks.backends.base import variables
 from pytest_muster.processes.supervisor import Gone
 from pytest_muster.protocol.messages import Loaded, Loading, Reply, StaleModules
@@ -21,10 +21,10 @@ from pytest_muster.util.clock import monotonic
 
 
 class Rehearsal:
-    def __init__(self, config: pytest.Config, launcher: Launcher, slots: int, seconds: float):
+    def __init__(self, config: pytest.Config, policy: StartPolicy, slots: int, seconds: float):
         """`seconds` is how long the doctor's own session took to load the suite."""
         self._config = config
-        self._launcher = launcher
+        self._policy = policy
         self._slots = slots
         self._patience = max(20.0, 10 * seconds)
         self._identities = Identities(config)
@@ -38,13 +38,13 @@ class Rehearsal:
 
     def _attempt(self, ranks: int) -> bool | None:
         """None if another attempt would go another way."""
-        launcher, shape = self._launcher, Shape(backend="env" if ranks else "")
-        source, supervisor = launcher.source_for(shape), launcher.templates.supervisor
+        policy, shape = self._policy, Shape(backend="env" if ranks else "")
+        recipe, supervisor = policy.recipe_for(shape), policy.templates.supervisor
         self._count += 1
         folder = supervisor.folder / str(self._count)
         folder.mkdir()
-        self._prepare(folder, ranks, source.mode)
-        template = launcher.templates.get(source)
+        self._prepare(folder, ranks, recipe.mode)
+        template = policy.templates.get(recipe)
         gang = supervisor.start(template, folder, 1)
         has_loaded, stale, is_gone = False, None, False
         deadline = monotonic() + 6 * self._patience
@@ -54,24 +54,27 @@ class Rehearsal:
                     deadline = monotonic() + self._patience
                 if isinstance(message, Loaded):
                     has_loaded = True
-                    gang.channels[0].offer(Reply(None))
+                    gang.channels[0].try_send(Reply(None))
                 stale = message if isinstance(message, StaleModules) else stale
                 is_gone |= isinstance(message, Gone)
         supervisor.forget(gang)
         if stale:
-            launcher.avoid_stale(source, shape, *stale)
+            policy.avoid_stale(recipe, shape, *stale)
             return None
-        if not gang.pids and launcher.recover(source, launcher.templates.fault(template)):
+        if not gang.pids and policy.recover(recipe, policy.templates.fault(template)):
             return None
         return has_loaded
 
     def _prepare(self, folder: Path, ranks: int, mode: str) -> None:
-        config, lane = self._config, min(1, self._slots - 1)  # A suite may treat the first apart.
+        config, worker_index = (
+            self._config,
+            min(1, self._slots - 1),
+        )  # A suite may treat the first apart.
         # Without a port, nothing waits for the other ranks.
         of_rank = variables(ranks - 1, ranks, "doctor") | {"MASTER_PORT": ""} if ranks else {}
-        assignment = early_assignment(EarlyWorker(lane, of_rank, []), self._identities, self._slots)
-        assignment.mode = mode
-        assignment.save(folder)
+        spec = early_spec(EarlyWorker(worker_index, of_rank, []), self._identities, self._slots)
+        spec.mode = mode
+        spec.save(folder)
         told = invocation.before_collection(config, PluginObjects(config))
         no_coverage = ["--no-cov"] if hasattr(config.option, "no_cov") else []
         options = {"log_file": os.devnull, "allure_report_dir": None, "update_snapshots": False}

@@ -11,12 +11,12 @@ from pathlib import Path
 from time import monotonic
 
 from pytest_muster.frameworks import mpi_segments
-from pytest_muster.frameworks.failures import is_echo
+from pytest_muster.frameworks.failures import is_secondary
 from pytest_muster.machine.gpus import Driver
 from pytest_muster.processes import tree
 from pytest_muster.processes.output import Follower
 from pytest_muster.processes.reaper import Exited
-from pytest_muster.processes.supervisor import Gang, Gone, Supervisor
+from pytest_muster.processes.supervisor import GangProcesses, Gone, Supervisor
 from pytest_muster.tools.launch.inside.sitecustomize import STACKS_SIGNAL
 from pytest_muster.tools.launch.logs import Log
 from pytest_muster.tools.launch.peaks import Peaks, note_memory
@@ -33,7 +33,7 @@ class Attempt:
     def __init__(
         self,
         supervisor: Supervisor,
-        gang: Gang,
+        gang: GangProcesses,
         logs: dict[int, Log],
         journal: Path,
         driver: Driver | None,
@@ -114,7 +114,7 @@ class Attempt:
         self._is_stopping, echo, self._echo = True, self._echo, None
         with contextlib.suppress(OSError):
             # The keeper ends everything below it when we fall silent, and then hangs up.
-            self._gang.keeper.socket.shutdown(socket.SHUT_WR)
+            self._gang.reaper.socket.shutdown(socket.SHUT_WR)
         self._wait(lambda: False, _TO_DIE)
         self._journal.close()
         for log in self.logs.values():
@@ -175,4 +175,4 @@ class Attempt:
 
     def _failed(self, rank: int, last_words: str, was_stopped: bool = False) -> None:
         if not self._is_stopping:
-            self._failures.setdefault(rank, was_stopped or is_echo(RuntimeError(last_words)))
+            self._failures.setdefault(rank, was_stopped or is_secondary(RuntimeError(last_words)))

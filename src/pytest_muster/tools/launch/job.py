@@ -149,11 +149,11 @@ class _Job:
                 orders = [self._introduce(rank, layout, meeting) for rank in ranks]
                 if meeting.listener:
                     store = supervisor.start(template, folder, 1)
-                    store.channels[0].offer(starter.Store(), [meeting.listener.fileno()])
+                    store.channels[0].try_send(starter.Store(), [meeting.listener.fileno()])
                     meeting.listener.close()  # so that ranks notice if the store dies
             gang = supervisor.start(template, folder, len(orders))
             for channel, order in zip(gang.channels, orders, strict=True):
-                channel.offer(order)
+                channel.try_send(order)
             attempt = Attempt(
                 supervisor,
                 gang,

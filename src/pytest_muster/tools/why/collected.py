@@ -18,7 +18,7 @@ from pytest_muster import keys, options
 from pytest_muster.compat import timeouts
 from pytest_muster.config.ids import bare_id
 from pytest_muster.config.settings import Settings
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.history.records import Run
 from pytest_muster.markers.requests import Requests
 from pytest_muster.processes.output import sent_to, tail
@@ -89,7 +89,7 @@ class _Host:
         self.harmless = Harmless(folder / "tmp", serial=True)
         self._question = question
         self._say = say
-        self._origin = keys.Origin()
+        self._origin = keys.InitialState()
         self._began = time.monotonic()
         file, *self._names = question.test.split("::", 1)
         self._file = Path(os.path.abspath(file))
@@ -146,8 +146,8 @@ class _Host:
         run = question.last_run(session.config, self.harmless.given_history, target)
         places = _places(session)
         arguments = [*self._arguments, *without_shuffling(session.config)]
-        launcher = self._launcher(session)
-        trials = Trials(launcher, target, arguments, self._limits(session, run))
+        policy = self._policy(session)
+        trials = Trials(policy, target, arguments, self._limits(session, run))
         commands = Commands(
             session, question.arguments, was_distributed=self.harmless.was_distributed
         )
@@ -164,18 +164,18 @@ class _Host:
         inquiry = Inquiry(trials, commands, question.runs, self._say)
         finding = inquiry.explain(to_try)
         recorded = list(run.settings.arguments) if run else []
-        why_cold = "of --muster-start=spawn" if launcher.mode == "spawn" else None
+        why_cold = "of --muster-start=spawn" if policy.mode == "spawn" else None
         return Answer(target, finding, trials.count, why_cold, inquiry.left_out, recorded)
 
-    def _launcher(self, session: pytest.Session) -> Launcher:
+    def _policy(self, session: pytest.Session) -> StartPolicy:
         config = session.config
-        config.stash[keys.ORIGIN] = self._origin
+        config.stash[keys.INITIAL_STATE] = self._origin
         settings = Settings.read(config)
         settings = replace(settings, start="spawn" if settings.start == "spawn" else "preload")
-        launcher = Launcher(config, settings, self._say, main=subject.__name__)
-        launcher.libraries.log = self._imports
-        launcher.take_stock(session)
-        return launcher
+        policy = StartPolicy(config, settings, self._say, main=subject.__name__)
+        policy.libraries.log = self._imports
+        policy.record_collection(session)
+        return policy
 
     def _limits(self, session: pytest.Session, run: Run | None) -> Callable[[str | None], float]:
         config, given = session.config, self._question.timeout

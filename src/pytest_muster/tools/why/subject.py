@@ -142,7 +142,7 @@ def serve(run_folder: str, channel: str) -> NoReturn:
         os.set_inheritable(forked.channel, True)
         command = serving.command(__name__, "run", sys.path, forked.folder, forked.channel)
         os.execv(sys.executable, command)
-    lifecycle.disown(preloader)
+    lifecycle.reset_after_fork(preloader)
     run(forked.folder, str(forked.channel), preloader)
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.processes import tree
 from pytest_muster.processes.output import tail
 from pytest_muster.processes.reaper import Exited
-from pytest_muster.processes.supervisor import Gang, Gone
+from pytest_muster.processes.supervisor import GangProcesses, Gone
 from pytest_muster.scheduling.model import Shape
 from pytest_muster.startup.hidden import Stale
 from pytest_muster.tools.why.subject import Began, Ended, TrialSpec
@@ -35,7 +35,7 @@ class Trial(NamedTuple):
 
 @dataclass
 class Trials:
-    launcher: Launcher
+    policy: StartPolicy
     target: str
     arguments: Sequence[str]
     limit_of: Callable[[str | None], float]  # seconds for a test, or for starting up
@@ -43,7 +43,7 @@ class Trials:
 
     def after(self, earlier: Sequence[str]) -> Trial:
         """Run the target after these tests, with the whole suite collected."""
-        is_cold = self.launcher.mode == "spawn"
+        is_cold = self.policy.mode == "spawn"
         return self._run(
             TrialSpec([*self.arguments], self.target, [*earlier, self.target], is_cold)
         )
@@ -60,12 +60,12 @@ class Trials:
 
     def _attempt(self, spec: TrialSpec) -> Trial | None:
         """None if a preloaded library has turned out unfit."""
-        launcher, supervisor = self.launcher, self.launcher.templates.supervisor
+        policy, supervisor = self.policy, self.policy.templates.supervisor
         folder = supervisor.folder / str(self.count)
         folder.mkdir()
         spec.save(folder)
-        source = launcher.source_for(Shape())
-        template = launcher.templates.get(source)
+        recipe = policy.recipe_for(Shape())
+        template = policy.templates.get(recipe)
         gang = supervisor.start(template, folder, 1)
         try:
             trial, stale = self._watch(gang, folder)
@@ -73,22 +73,22 @@ class Trials:
             self._end(gang)
             shutil.rmtree(folder, ignore_errors=True)
         if stale:
-            launcher.avoid_stale(source, Shape(), stale)
+            policy.avoid_stale(recipe, Shape(), stale)
             return None
-        if not gang.pids and launcher.recover(source, launcher.templates.fault(template)):
+        if not gang.pids and policy.recover(recipe, policy.templates.fault(template)):
             return None
         return trial
 
-    def _end(self, gang: Gang) -> None:
+    def _end(self, gang: GangProcesses) -> None:
         """Wait until all that the trial started is gone, as it could disturb the next one."""
-        supervisor = self.launcher.templates.supervisor
-        gang.keeper.offer("end")
+        supervisor = self.policy.templates.supervisor
+        gang.reaper.try_send("end")
         deadline = monotonic() + _SECONDS_TO_DIE
-        while gang.pids and not gang.keeper.ended and monotonic() < deadline:
+        while gang.pids and not gang.reaper.ended and monotonic() < deadline:
             list(supervisor.poll(0.1))
         supervisor.forget(gang)
 
-    def _watch(self, gang: Gang, folder: Path) -> tuple[Trial, list[Stale]]:
+    def _watch(self, gang: GangProcesses, folder: Path) -> tuple[Trial, list[Stale]]:
         running: str | None = None
         result: Ended | None = None
         stale: list[Stale] = []
@@ -100,7 +100,7 @@ class Trials:
                 monotonic() >= deadline
             )  # This comes first, so that all news until then counts.
             wait = max(0, min(deadline - monotonic(), _LONGEST_WAIT))
-            for _, _, event in self.launcher.templates.supervisor.poll(wait):
+            for _, _, event in self.policy.templates.supervisor.poll(wait):
                 match event:
                     case Began(test):
                         running, limit = test, self.limit_of(test)

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, Protocol
 import pytest
 
 from pytest_muster.compat.timeouts import Limit
-from pytest_muster.controller.execution import Alarm, Execution, RankRun, worker_title
 from pytest_muster.controller.reins import Reins
+from pytest_muster.controller.running_test import Interruption, RankState, RunningTest, worker_title
 from pytest_muster.frameworks.backends.base import in_step
 from pytest_muster.node import orders
 from pytest_muster.processes.reaper import Exited
 from pytest_muster.protocol import messages
-from pytest_muster.protocol.messages import FINISH, Course, Interrupt, Reply
+from pytest_muster.protocol.messages import FINISH, Interrupt, NextAction, Reply
 from pytest_muster.util.clock import monotonic
-from pytest_muster.worker.link import SIGNAL
+from pytest_muster.worker.connection import SIGNAL
 
 # Seconds allowed for each step that has no limit of the user's.
 _TO_ANSWER_AN_ALARM = 2.0
@@ -43,9 +43,9 @@ class Listener(Protocol):
     def revive(
         self, data: dict[str, Any], earlier: list[pytest.TestReport]
     ) -> pytest.TestReport: ...
-    def test_began(self, crew: Crew, execution: Execution) -> None: ...
+    def test_began(self, crew: Crew, execution: RunningTest) -> None: ...
     def next_wanted(self, crew: Crew, test: int) -> None: ...
-    def test_ended(self, crew: Crew, execution: Execution, retire: bool) -> None: ...
+    def test_ended(self, crew: Crew, execution: RunningTest, retire: bool) -> None: ...
 
 
 class Crew:
@@ -64,9 +64,9 @@ class Crew:
         self.title = worker_title(name, nodes)
         self.size = sum(map(len, reins.ranks.values()))
         self.exit_codes: dict[int, int] = {}  # in the order of death
-        self.remains = [orders.Remains()] * self.size
+        self.remains = [orders.ExitEvidence()] * self.size
         self.is_written_off = False
-        self.execution: Execution | None = None
+        self.execution: RunningTest | None = None
         self.last_test: int | None = None
         self.ready: set[int] = set()
         self.finished: dict[int, messages.Finished] = {}
@@ -92,7 +92,7 @@ class Crew:
     # Commands
 
     def give(self, tickets: tuple[int, ...]) -> None:
-        self.reins.order(orders.Give(tickets))
+        self.reins.order(orders.GiveTickets(tickets))
         if self.execution is None and self.is_ready and self._deadline == math.inf:
             self._allow(self._patience.to_start, self._give_up)
 
@@ -139,19 +139,19 @@ class Crew:
                 self._enter(run, when)
             case messages.Done():
                 self._done(self._run(rank), message)
-            case messages.Arrived():
+            case messages.AtTeardown():
                 self._run(rank).arrived, self._run(rank).waits_since = True, monotonic()
                 self._release_if_all_arrived()
             case messages.Raised():
                 self._run(rank).raised = message
                 self._stop_others()
-            case messages.Answered():
+            case messages.InterruptAck():
                 self._run(rank).answered = True
             case messages.Blocked() if self.execution:
                 self._run(rank).blocked, self._run(rank).blocked_at = message, monotonic()
                 if not self._killed and self.execution.is_stalled(monotonic()):
                     self._end_stall()
-            case messages.Meet(value):
+            case messages.AllGather(value):
                 self._meeting[rank] = value
                 self._end_meeting_if_full()
             case messages.Loading() if not self._killed:
@@ -167,7 +167,7 @@ class Crew:
                     self._hurry(_TO_EXIT if has_threads or self.troubled else _FOR_EXIT_HANDLERS)
             case orders.Sampled(test) if self.execution and self.execution.test == test:
                 self.execution.add_sample(message)
-            case orders.Remains(stacks):
+            case orders.ExitEvidence(stacks):
                 self.remains[rank] = message._replace(stacks=stacks or self.remains[rank].stacks)
             case Exited(_, code):
                 self.exit_codes[rank] = code
@@ -188,13 +188,13 @@ class Crew:
 
     # One test
 
-    def _run(self, rank: int) -> RankRun:
+    def _run(self, rank: int) -> RankState:
         assert self.execution
         return self.execution.ranks[rank]
 
-    def _begin(self, test: int) -> Execution:
-        runs = [RankRun(rank) for rank in range(self.size)]
-        self.execution = execution = Execution(test, runs, monotonic(), self.name, self._nodes)
+    def _begin(self, test: int) -> RunningTest:
+        runs = [RankState(rank) for rank in range(self.size)]
+        self.execution = execution = RunningTest(test, runs, monotonic(), self.name, self._nodes)
         self.last_test = test
         for rank, code in self.exit_codes.items():  # it died just before this test
             runs[rank].exit_code = code
@@ -206,11 +206,11 @@ class Crew:
         self._listener.test_began(self, execution)
         return execution
 
-    def _add_reports(self, run: RankRun, reports: list[dict[str, Any]]) -> None:
+    def _add_reports(self, run: RankState, reports: list[dict[str, Any]]) -> None:
         for data in reports:
             run.reports.append(self._listener.revive(data, run.reports))
 
-    def _enter(self, run: RankRun, phase: str) -> None:
+    def _enter(self, run: RankState, phase: str) -> None:
         assert self.execution
         changed, run.phase = run.phase != phase, phase
         if self._killed or not changed:
@@ -235,7 +235,7 @@ class Crew:
             else:
                 self._listener.next_wanted(self, execution.test)
 
-    def _done(self, run: RankRun, done: messages.Done) -> None:
+    def _done(self, run: RankState, done: messages.Done) -> None:
         execution = self.execution
         assert execution
         run.done, run.waits_since = done, monotonic()
@@ -244,28 +244,32 @@ class Crew:
             self.troubled |= done.interrupted or done.fault
             self._conclude(execution, retire=done.retires)
             if done.held and not done.retires:
-                self._reply(Course.RETIRE if self._retiring else Course.GO_ON)
+                self._reply(NextAction.RETIRE if self._retiring else NextAction.GO_ON)
         elif all(each.done or each.exit_code is not None for each in execution.ranks):
             self._gang_done(execution)
         else:
             self._release_if_all_arrived()
 
-    def _gang_done(self, execution: Execution) -> None:
+    def _gang_done(self, execution: RunningTest) -> None:
         dones = [run.done for run in execution.ranks if run.done]
-        footings = [done.footing for done in dones if done.footing]
+        sync_states = [done.sync_state for done in dones if done.sync_state]
         failed = any(report.failed for run in execution.ranks for report in run.reports)
         self.troubled |= bool(execution.alarm) or any(done.fault for done in dones)
-        sound = len(footings) == self.size and in_step(footings) and not self.troubled
+        sound = len(sync_states) == self.size and in_step(sync_states) and not self.troubled
         self._retiring |= not sound or failed or any(done.retires for done in dones)
         if len(dones) == self.size:  # else its locks are held until the dead rank's children end
             self._conclude(execution, retire=self._retiring)
         else:
             self._hurry(_TO_TEAR_DOWN_AFTER_TROUBLE)
         self._reply(
-            Course.ABANDON if not sound else Course.RETIRE if self._retiring else Course.GO_ON
+            NextAction.ABANDON
+            if not sound
+            else NextAction.RETIRE
+            if self._retiring
+            else NextAction.GO_ON
         )
 
-    def _conclude(self, execution: Execution, retire: bool) -> None:
+    def _conclude(self, execution: RunningTest, retire: bool) -> None:
         for run in execution.ranks:
             remains = self.remains[run.rank]
             if execution.alarm or run.done is None:
@@ -273,7 +277,7 @@ class Crew:
             if run.done is None:
                 run.output = remains.output
             execution.out_of_memory_kill |= remains.ran_out_of_memory
-        self.remains = [orders.Remains()] * self.size
+        self.remains = [orders.ExitEvidence()] * self.size
         self.execution = None
         self._retiring |= retire
         if not self._killed:
@@ -309,14 +313,16 @@ class Crew:
         elif not execution and rank not in self.finished and not self.troubled:
             self.kill()  # the other ranks would wait for it
 
-    def _died_first(self, run: RankRun) -> bool:
+    def _died_first(self, run: RankState) -> bool:
         """Whether the failures that we stopped it for were echoes of its own death."""
         assert self.execution
         failures = [each.raised for each in self.execution.ranks if each.raised]
         raised = [each for each in failures if not each.was_interrupted]
-        we_killed = run.exit_code == -signal.SIGKILL and not self.remains[run.rank].was_struck
+        we_killed = (
+            run.exit_code == -signal.SIGKILL and not self.remains[run.rank].killed_externally
+        )
         is_own_death = not (self._killed or we_killed or run.answered)
-        return is_own_death and bool(raised) and all(each.is_echo for each in raised)
+        return is_own_death and bool(raised) and all(each.is_secondary for each in raised)
 
     def _stop_others(self) -> None:
         if self.troubled:
@@ -341,7 +347,7 @@ class Crew:
         else:
             self._allow(0, lambda: self._kill_once_all_wait(latest))
 
-    def _signal(self, rank: int, execution: Execution, reason: str) -> None:
+    def _signal(self, rank: int, execution: RunningTest, reason: str) -> None:
         self.reins.tell(rank, Interrupt(execution.test, reason))
         self.reins.signal(rank, SIGNAL)
 
@@ -361,7 +367,9 @@ class Crew:
         assert execution
         whereabouts = {run.rank: run.whereabouts(monotonic()) for run in execution.ranks}
         busy = [run for run in execution.ranks if not (run.done or run.arrived)]
-        execution.alarm = Alarm(kind, reason, (busy or execution.ranks)[0].phase, whereabouts)
+        execution.alarm = Interruption(
+            kind, reason, (busy or execution.ranks)[0].phase, whereabouts
+        )
         for run in busy:
             self._signal(run.rank, execution, reason)
         # A rank that waits for another is in native code, and will not answer.

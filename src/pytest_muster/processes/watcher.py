@@ -21,7 +21,7 @@ def _wake_up(number: int, frame: FrameType | None) -> None:
     pass
 
 
-class Parenting:
+class ChildWatcher:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._alarm, self._bell = os.pipe()

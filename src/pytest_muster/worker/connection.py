@@ -22,7 +22,7 @@ from pytest_muster.compat.pytest_internals import inside_phase
 from pytest_muster.frameworks.backends.base import Backend
 from pytest_muster.processes import channel
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.protocol.messages import Answered, Blocked, Interrupt, Meet, Reply
+from pytest_muster.protocol.messages import AllGather, Blocked, Interrupt, InterruptAck, Reply
 from pytest_muster.startup import code
 
 # One that suites do not use for their own ends. It writes every thread's stack, and then
@@ -31,7 +31,7 @@ SIGNAL = signal.SIGRTMIN + 6 if sys.platform == "linux" else signal.SIGXCPU
 _HEARTBEAT = 0.25
 
 
-class Link:
+class Connection:
     def __init__(self, messages: int, ticket_reader: int, stacks: Path) -> None:
         self.test: int | None = None  # the one that may be interrupted
         self.interrupted = False
@@ -68,7 +68,7 @@ class Link:
     def ticket(self, *, wait: bool) -> int | None:
         self._listening = True
         try:
-            return channel.take(self._tickets, wait=wait)
+            return channel.take_ticket(self._tickets, wait=wait)
         finally:
             self._listening = False
 
@@ -89,13 +89,13 @@ class Link:
     def ask_within(self, message: object, seconds: float) -> Any:
         """Returns None if no answer comes in time. The controller can then send no other."""
         self.send(message)
-        if not self._channel.has_mail(seconds):
+        if not self._channel.readable(seconds):
             self._channel.socket.shutdown(socket.SHUT_RD)
             return None
         return self._reply()
 
     def gather(self, value: object) -> list[Any]:
-        return list(self.ask(Meet(value)))
+        return list(self.ask(AllGather(value)))
 
     def end_test(self) -> None:
         """A test that was told to stop has been interrupted, even if it ran on to its end.
@@ -108,7 +108,7 @@ class Link:
     def _read_interruptions(self) -> None:
         self._listening = True  # or a second signal could take the message that we are to wait for
         try:
-            while self._channel.has_mail():
+            while self._channel.readable():
                 # An early worker that hangs while it loads has its assignment waiting here.
                 if isinstance(message := self._channel.receive()[0], Interrupt):
                     self._overdue = message
@@ -132,7 +132,7 @@ class Link:
         ):
             reason, self._overdue = self._overdue.reason, None
             self.interrupted = True
-            self.send(Answered())
+            self.send(InterruptAck())
             pytest.fail(reason)
 
     def _look_out(self) -> None:
@@ -157,7 +157,7 @@ class Link:
                 assert self.backend
                 seconds += _HEARTBEAT
                 is_idle = cpu - earlier_cpu < _HEARTBEAT / 10
-                self._channel.offer(Blocked(place, seconds, is_idle, self.backend.spins))
+                self._channel.try_send(Blocked(place, seconds, is_idle, self.backend.spins))
             else:
                 seconds = 0.0
 

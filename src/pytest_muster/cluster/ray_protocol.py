@@ -9,7 +9,7 @@ from socket import socket
 from typing import NamedTuple
 
 
-class Wanted(NamedTuple):
+class NodeRequest(NamedTuple):
     address: str
     shipped: str | None  # the working tree, unless nodes have it already
     most_slots: int | None  # on each node
@@ -17,7 +17,7 @@ class Wanted(NamedTuple):
     most_memory: int | None
 
 
-class Offer(NamedTuple):
+class NodeOffer(NamedTuple):
     """A node's share, held by an actor. A socket to its station follows this message."""
 
     name: str
@@ -27,12 +27,12 @@ class Offer(NamedTuple):
     shipped: str | None  # where Ray has put the working tree
 
 
-class Unfit(NamedTuple):
+class NodeRejected(NamedTuple):
     name: str
     reason: str
 
 
-class Surveyed(NamedTuple):
+class ScanDone(NamedTuple):
     """Each node that had room at the start has been offered, or found unfit."""
 
     gpus: int = 0  # that the cluster has, free or not
@@ -42,7 +42,7 @@ class Unreachable(NamedTuple):
     reason: str
 
 
-class Postbox:
+class Sender:
     """Sends to the controller, in order, and never keeps the sender waiting.
 
     Or unread offers would stop the relay from taking the briefing that holds up their reader.

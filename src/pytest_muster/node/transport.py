@@ -10,40 +10,40 @@ import pytest
 
 from pytest_muster.compat import coverage
 from pytest_muster.config.settings import Settings
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.machine.gpus import GpuError, open_driver
-from pytest_muster.node.agent import Station
-from pytest_muster.node.host import Host, survey
-from pytest_muster.node.orders import Order
+from pytest_muster.node.agent import NodeAgent
+from pytest_muster.node.host import Host, detect_host
+from pytest_muster.node.orders import NodeCommand
 from pytest_muster.protocol.spec import Invocation
 
 _LEVEL_EVERY = 0.25
 
 
-class Joined(NamedTuple):
+class NodeConnected(NamedTuple):
     """The node is the last of the fleet's hosts."""
 
 
-class Lost(NamedTuple):
+class NodeDisconnected(NamedTuple):
     """The node has died, and will say no more."""
 
 
-class Refused(NamedTuple):
+class NodeRefused(NamedTuple):
     """A machine that cannot be a node of this run."""
 
     reason: str
 
 
-class CutOff(NamedTuple):
+class ClusterLost(NamedTuple):
     """No node will join any more."""
 
     reason: str
 
 
-class Fleet(Protocol):
+class Transport(Protocol):
     hosts: list[Host]  # by node, lost ones included
 
-    def obey(self, node: int, gang: int, order: Order) -> None: ...
+    def obey(self, node: int, gang: int, order: NodeCommand) -> None: ...
 
     def poll(self) -> Iterator[tuple[int, int, int, object]]:
         """Wait briefly for news: node, gang, rank and message."""
@@ -54,9 +54,9 @@ class Fleet(Protocol):
     def close(self) -> None: ...
 
 
-class ThisMachine:
+class LocalTransport:
     def __init__(
-        self, settings: Settings, launcher: Launcher, invocation: Callable[[], Invocation]
+        self, settings: Settings, policy: StartPolicy, invocation: Callable[[], Invocation]
     ) -> None:
         try:
             driver = open_driver(os.environ)
@@ -65,12 +65,12 @@ class ThisMachine:
                 f"the GPU driver does not work: {error}\n"
                 "hint: to run without GPUs, set CUDA_VISIBLE_DEVICES to nothing"
             ) from None
-        self.hosts = [survey(driver, settings.cores, settings.slots, settings.memory)]
-        templates, early = launcher.templates, launcher.early
-        self._station = Station(self.hosts[0], driver, templates, invocation, _LEVEL_EVERY, early)
+        self.hosts = [detect_host(driver, settings.cores, settings.slots, settings.memory)]
+        templates, early = policy.templates, policy.early
+        self._station = NodeAgent(self.hosts[0], driver, templates, invocation, _LEVEL_EVERY, early)
         self._supervisor = templates.supervisor
 
-    def obey(self, node: int, gang: int, order: Order) -> None:
+    def obey(self, node: int, gang: int, order: NodeCommand) -> None:
         self._station.obey(gang, order)
 
     def poll(self) -> Iterator[tuple[int, int, int, object]]:

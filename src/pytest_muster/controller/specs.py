@@ -9,11 +9,11 @@ from pytest_muster.compat import xdist
 from pytest_muster.config.settings import LEASED_GPUS, LEASED_MEMORY, Settings
 from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
-from pytest_muster.controller.start_policy import Launcher
-from pytest_muster.frameworks.backends.base import Site
+from pytest_muster.controller.start_policy import StartPolicy
+from pytest_muster.frameworks.backends.base import NodeRanks
 from pytest_muster.frameworks.threads import LEASED_CPUS
 from pytest_muster.node.host import Host
-from pytest_muster.protocol.spec import Assignment, Source
+from pytest_muster.protocol.spec import StartRecipe, WorkerSpec
 from pytest_muster.scheduling.ledger import slots_for
 from pytest_muster.scheduling.model import Demand, Shape, StartGang
 from pytest_muster.scheduling.nodes import portion
@@ -21,24 +21,24 @@ from pytest_muster.startup.inert_files import InertFiles
 from pytest_muster.startup.last_start import EarlyWorker
 
 
-def early_assignment(worker: EarlyWorker, identities: Identities, slots: int) -> Assignment:
-    identity = identities.for_early_worker(worker.lane, slots)
-    return Assignment(
-        mode="preload", lane=worker.lane, ranks=1, site=Site(range(1)), backend="",
-        run_id=identities.run_id, environment=worker.variables | identity.variables,
+def early_spec(worker: EarlyWorker, identities: Identities, slots: int) -> WorkerSpec:
+    identity = identities.for_early_worker(worker.worker_index, slots)
+    return WorkerSpec(
+        mode="preload", worker_index=worker.worker_index, ranks=1, site=NodeRanks(range(1)),
+        backend="", run_id=identities.run_id, environment=worker.variables | identity.variables,
         resized_threads=worker.resized_threads, workerinputs=[identity.views[0].workerinput],
         base_temp=identity.base_temp, shared_temp=None, gpus_per_rank=0, visible_gpus=(),
         learns=False, is_early=True,
     )  # fmt: skip
 
 
-class Assigner:
+class SpecBuilder:
     def __init__(
         self,
         settings: Settings,
         hosts: list[Host],
         plan: Plan,
-        launcher: Launcher,
+        policy: StartPolicy,
         identities: Identities,
     ) -> None:
         self.thread_variables: list[str] = []  # those that muster has set, and so may change
@@ -49,32 +49,34 @@ class Assigner:
         self._settings = settings
         self._hosts = hosts
         self._plan = plan
-        self._launcher = launcher
+        self._policy = policy
         self._identities = identities
 
-    def assign(self, start: StartGang, source: Source) -> tuple[list[Assignment], list[xdist.Node]]:
+    def assign(
+        self, start: StartGang, recipe: StartRecipe
+    ) -> tuple[list[WorkerSpec], list[xdist.NodeStub]]:
         """An assignment for each of a gang's nodes, and xdist's view of each rank."""
-        shape, launcher = start.demand.shape, self._launcher
+        shape, policy = start.demand.shape, self._policy
         slots = sum(host.capacity.slots for host in self._hosts)
-        variables, views, base_temp = self._identities.next(start.lane, slots, shape.ranks)
-        suite = launcher.suite_environment
+        variables, views, base_temp = self._identities.next(start.worker_index, slots, shape.ranks)
+        suite = policy.suite_environment
         common = {key: value for key, value in suite.items() if key.startswith("MUSTER_")}
-        files = None if source.mode == "fork" else self._plan.files_to_collect(start)
+        files = None if recipe.mode == "fork" else self._plan.files_to_collect(start)
 
-        assignments = []
-        for berth, site in zip(start.berths, self._sites(start), strict=True):
-            host, demand = self._hosts[berth.node], portion(start.demand, berth.ranks)
+        specs = []
+        for placement, site in zip(start.placements, self._sites(start), strict=True):
+            host, demand = self._hosts[placement.node], portion(start.demand, placement.ranks)
             cpus = self._cpus(demand.shape, host)
             budget, resized = self._threads(cpus)
-            leased = [host.gpus[device].uuid for device in berth.devices]
+            leased = [host.gpus[device].uuid for device in placement.devices]
             others = [gpu.uuid for gpu in host.gpus if gpu.uuid not in leased]
             environment = common | variables | budget | {LEASED_CPUS: str(cpus)}
             environment[LEASED_MEMORY] = str(_memory(demand, host))
             if host.gpus:
                 environment[LEASED_GPUS] = ",".join(leased)
-            assignment = Assignment(
-                mode=source.mode,
-                lane=start.lane,
+            spec = WorkerSpec(
+                mode=recipe.mode,
+                worker_index=start.worker_index,
                 ranks=shape.ranks,
                 site=site,
                 backend=shape.backend,
@@ -86,23 +88,25 @@ class Assigner:
                 shared_temp=self.shared_temp and self.shared_temp / str(start.gang),
                 gpus_per_rank=shape.gpus // shape.ranks,
                 visible_gpus=(*leased, *(others if shape.sees_other_gpus else ())),
-                learns=launcher.lessons is not None,
-                excluded_modules=launcher.libraries.excluded(for_ranks=bool(shape.backend)),
+                learns=policy.learned_imports is not None,
+                excluded_modules=policy.libraries.excluded(for_ranks=bool(shape.backend)),
                 files=files,
                 inert_files=self.inert_files.paths if files else (),
                 earlier_results=dict(self._plan.results_depended_on),
                 random_state=self.random_state,
             )
-            assignments.append(assignment)
-        return assignments, views
+            specs.append(spec)
+        return specs, views
 
-    def _sites(self, start: StartGang) -> list[Site]:
-        ends = list(itertools.accumulate((berth.ranks for berth in start.berths), initial=0))
-        if len(start.berths) == 1:
-            return [Site(range(ends[1]))]
-        addresses = [self._hosts[berth.node].address for berth in start.berths]
+    def _sites(self, start: StartGang) -> list[NodeRanks]:
+        ends = list(
+            itertools.accumulate((placement.ranks for placement in start.placements), initial=0)
+        )
+        if len(start.placements) == 1:
+            return [NodeRanks(range(ends[1]))]
+        addresses = [self._hosts[placement.node].address for placement in start.placements]
         return [
-            Site(range(*ranks), index, len(addresses), addresses[index], addresses[0])
+            NodeRanks(range(*ranks), index, len(addresses), addresses[index], addresses[0])
             for index, ranks in enumerate(itertools.pairwise(ends))
         ]
 
@@ -115,7 +119,7 @@ class Assigner:
 
     def _threads(self, cpus: int) -> tuple[dict[str, str], list[str]]:
         """The thread variables, and those of them that loaded libraries have read otherwise."""
-        suite, usual = self._launcher.suite_environment, str(self._settings.threads)
+        suite, usual = self._policy.suite_environment, str(self._settings.threads)
         # A conftest file's own value wins, like the user's.
         ours = [name for name in self.thread_variables if suite.get(name, usual) == usual]
         count = str(cpus)

@@ -19,22 +19,21 @@ from typing import Any
 import pytest
 
 from pytest_muster import keys
-from pytest_muster.cluster import recruiting
-from pytest_muster.cluster.messages import Batch, Briefing, Coverage, Failed, Input
-from pytest_muster.cluster.paths import other_names, working_tree
-from pytest_muster.cluster.workplace import own_import_path
+from pytest_muster.cluster import ray_protocol
+from pytest_muster.cluster.messages import Coverage, EventBatch, Failed, Input, NodeConfig
+from pytest_muster.cluster.tree import other_names, own_import_path, working_tree
 from pytest_muster.compat import coverage, snapshots
 from pytest_muster.config.settings import ClusterSettings, Settings
-from pytest_muster.controller.fleet import CutOff, Joined, Lost, Refused
 from pytest_muster.frameworks import ray_head
 from pytest_muster.node import orders
 from pytest_muster.node.host import Host
+from pytest_muster.node.transport import ClusterLost, NodeConnected, NodeDisconnected, NodeRefused
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.service import Service, ServiceError, python
 from pytest_muster.protocol.messages import Raised
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.selection.plugin import files_of
-from pytest_muster.startup.preloading import Order
+from pytest_muster.startup.preloading import ImportList
 from pytest_muster.util.clock import monotonic
 
 _POLL = 0.05
@@ -55,7 +54,7 @@ class _Line:
     lag: float = math.inf  # our clock less its own, and the time of the quickest message
 
 
-class Cluster:
+class RayTransport:
     def __init__(self, config: pytest.Config, settings: Settings, say: Callable[[str], None]):
         """Begins to connect, which goes on while pytest collects."""
         assert settings.cluster
@@ -67,14 +66,14 @@ class Cluster:
         self._settings = cluster = settings.cluster
         self._say = say
         self._tree = working_tree(config.rootpath, config.invocation_params.dir)
-        self._briefing: Callable[[recruiting.Offer], Briefing] | None = None
+        self._node_config: Callable[[ray_protocol.NodeOffer], NodeConfig] | None = None
         self._lines: list[_Line] = []
         self._line_to: dict[int, _Line] = {}
         self._is_surveyed = False
         self._gpus = 0  # of the whole cluster
         self._relay: Service | None = Service("Ray", python("cluster.relay"), _switches(cluster))
         shipped = None if cluster.is_shared else str(self._tree)
-        wanted = recruiting.Wanted(
+        wanted = ray_protocol.NodeRequest(
             cluster.address, shipped, cluster.most_slots, settings.slots, settings.memory
         )
         try:
@@ -85,9 +84,9 @@ class Cluster:
         self._selector.register(self._relay.connection, selectors.EVENT_READ)
         config.add_cleanup(self.close)
 
-    def assemble(self, invocation: Invocation, libraries: Order, hash_seed: str) -> None:
+    def assemble(self, invocation: Invocation, libraries: ImportList, hash_seed: str) -> None:
         """Wait for the nodes that are free now or, if none is, for the first."""
-        config, origin = self._config, self._config.stash[keys.ORIGIN]
+        config, origin = self._config, self._config.stash[keys.INITIAL_STATE]
         if self._settings.is_shared:
             self.shared_temp = self._tree / ".muster" / f"tmp-{uuid.uuid4().hex}"
         else:
@@ -95,7 +94,7 @@ class Cluster:
         folder, invocation = _for_nodes(config, self._tree, invocation)
         aliases = other_names(self._tree, config.invocation_params.dir, origin.environment)
         inputs = list(_inputs(config))
-        self._briefing = lambda offer: Briefing(
+        self._node_config = lambda offer: NodeConfig(
             offer, str(self._tree), aliases, str(folder), origin.environment,
             own_import_path(origin.path), invocation, inputs, libraries, hash_seed,
         )  # fmt: skip
@@ -120,9 +119,9 @@ class Cluster:
         faults, deadline = [], monotonic() + seconds
         while monotonic() < deadline:
             for *_, message in list(self.poll()):
-                if isinstance(message, CutOff):
+                if isinstance(message, ClusterLost):
                     return [message.reason]
-                faults += [message.reason] if isinstance(message, Refused) else []
+                faults += [message.reason] if isinstance(message, NodeRefused) else []
             # Nothing depends on the nodes' numbers yet, so those that are lost can be forgotten.
             self.hosts[:] = [self.hosts[node] for node in self._line_to]
             self._line_to = dict(enumerate(self._line_to.values()))
@@ -132,9 +131,9 @@ class Cluster:
                 break
         return faults
 
-    def obey(self, node: int, gang: int, order: orders.Order) -> None:
+    def obey(self, node: int, gang: int, order: orders.NodeCommand) -> None:
         if line := self._line_to.get(node):
-            line.channel.offer((gang, order))
+            line.channel.try_send((gang, order))
 
     def poll(self) -> Iterator[News]:
         for key, _ in self._selector.select(_POLL):
@@ -145,46 +144,46 @@ class Cluster:
         silent_since = monotonic() - _LONGEST_SILENCE
         for line in [line for line in self._lines if line.heard < silent_since]:
             # While this process was suspended, it heard nobody.
-            if line.node is not None and not line.channel.has_mail():
+            if line.node is not None and not line.channel.readable():
                 yield from self._lose(line)
 
     def _hear_relay(self) -> Iterator[News]:
         assert self._relay
-        assert self._briefing
+        assert self._node_config
         connection = self._relay.connection
         try:
             message = connection.recv()
         except (EOFError, ConnectionError):
             reason = f"the connection to the cluster is lost\n{self._relay.last_output()}"
-            message = recruiting.Unreachable(reason.rstrip())
+            message = ray_protocol.Unreachable(reason.rstrip())
         match message:
-            case recruiting.Offer(name):
+            case ray_protocol.NodeOffer(name):
                 line = _Line(name, Channel(adopt(recv_handle(connection))), monotonic())
                 self._lines.append(line)
                 self._selector.register(line.channel.socket, selectors.EVENT_READ, line)
-                line.channel.offer(self._briefing(message))
-            case recruiting.Unfit(name, reason):
-                yield -1, orders.NO_GANG, 0, Refused(f"node {name} {reason}")
-            case recruiting.Surveyed(gpus):
+                line.channel.try_send(self._node_config(message))
+            case ray_protocol.NodeRejected(name, reason):
+                yield -1, orders.NO_GANG, 0, NodeRefused(f"node {name} {reason}")
+            case ray_protocol.ScanDone(gpus):
                 self._is_surveyed, self._gpus = True, gpus
-            case recruiting.Unreachable(reason):
+            case ray_protocol.Unreachable(reason):
                 self._selector.unregister(connection)
-                yield -1, orders.NO_GANG, 0, CutOff(reason)
+                yield -1, orders.NO_GANG, 0, ClusterLost(reason)
 
     def _hear(self, line: _Line) -> Iterator[News]:
         line.heard = monotonic()
         for message in line.channel.drain():
             match message:
-                case Batch(sent, news):
+                case EventBatch(sent, news):
                     line.lag = min(line.lag, line.heard - sent)
                     yield from self._unpack(line, news)
                 case Host():
                     line.node = len(self.hosts)
                     self._line_to[line.node] = line
                     self.hosts.append(message)
-                    yield line.node, orders.NO_GANG, 0, Joined()
+                    yield line.node, orders.NO_GANG, 0, NodeConnected()
                 case Failed(reason):
-                    yield -1, orders.NO_GANG, 0, Refused(f"node {line.name} is unfit: {reason}")
+                    yield -1, orders.NO_GANG, 0, NodeRefused(f"node {line.name} is unfit: {reason}")
                     yield from self._lose(line)
         if line.channel.ended:
             yield from self._lose(line)
@@ -203,7 +202,7 @@ class Cluster:
         if line in self._lines:
             self._hang_up(line)
             if line.node is not None:
-                yield line.node, orders.NO_GANG, 0, Lost()
+                yield line.node, orders.NO_GANG, 0, NodeDisconnected()
 
     def dismiss(self, node: int) -> None:
         self._hang_up(self._line_to[node])

@@ -12,19 +12,25 @@ import pytest
 from pytest_muster.compat import xdist
 from pytest_muster.compat.serialization import Reviver
 from pytest_muster.compat.timeouts import Limit
-from pytest_muster.controller import endings
-from pytest_muster.controller.assignments import Assigner
+from pytest_muster.controller import exits
 from pytest_muster.controller.audience import Audience
-from pytest_muster.controller.crew import Crew, Patience
-from pytest_muster.controller.execution import Execution
-from pytest_muster.controller.fleet import CutOff, Fleet, Joined, Lost, Refused
+from pytest_muster.controller.gang import Crew, Patience
+from pytest_muster.controller.nodes import Roster
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.posts import Post, Posts
 from pytest_muster.controller.reins import Reins
-from pytest_muster.controller.roster import Roster
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.running_test import RunningTest
+from pytest_muster.controller.specs import SpecBuilder
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.node import orders
 from pytest_muster.node.host import describe
+from pytest_muster.node.transport import (
+    ClusterLost,
+    NodeConnected,
+    NodeDisconnected,
+    NodeRefused,
+    Transport,
+)
 from pytest_muster.protocol import messages
 from pytest_muster.scheduling import model
 from pytest_muster.scheduling.scheduler import Scheduler
@@ -40,9 +46,9 @@ class Engine:
         self,
         config: pytest.Config,
         plan: Plan,
-        fleet: Fleet,
-        launcher: Launcher,
-        assigner: Assigner,
+        fleet: Transport,
+        policy: StartPolicy,
+        specs: SpecBuilder,
         audience: Audience,
         *,
         patience: Patience,
@@ -60,8 +66,8 @@ class Engine:
         self._reviver = Reviver(config)
         self._plan = plan
         self._fleet = fleet
-        self._launcher = launcher
-        self._assigner = assigner
+        self._policy = policy
+        self._specs = specs
         self._audience = audience
         self._patience = patience
         self._posts = Posts()
@@ -116,10 +122,10 @@ class Engine:
 
     def _hear_of_gang(self, post: Post, node: int, rank: int, message: object) -> None:
         match message:
-            case orders.Left(fault):
+            case orders.GangExited(fault):
                 post.faults |= {node: fault} if fault else {}
                 self._left(post, node)
-            case orders.Vacated(complaint):
+            case orders.GpuMemoryFreed(complaint):
                 if complaint:
                     self._audience.say(complaint)
                 self._vacated(post, node)
@@ -133,17 +139,15 @@ class Engine:
                 self._handle(model.Recalled(post.number, count, monotonic()))
             case messages.StaleModules(found, imports):
                 post.excused = True
-                self._launcher.avoid_stale(post.source, post.start.demand.shape, found, imports)
+                self._policy.avoid_stale(post.recipe, post.start.demand.shape, found, imports)
             case messages.CannotJoin(reason):
                 post.cannot_join = post.cannot_join or f"rank {rank}: {reason}"
             case messages.OtherTests() if not self._fleet.hosts[node].name:
                 # One library's import may have added to another's registry before its time.
                 post.excused = True
-                self._launcher.go_cold(
-                    "a worker that had its libraries ready collected other tests"
-                )
+                self._policy.go_cold("a worker that had its libraries ready collected other tests")
             case messages.OtherTests():
-                self._dismiss(node, endings.other_tests(self._fleet.hosts[node].name, message))
+                self._dismiss(node, exits.other_tests(self._fleet.hosts[node].name, message))
             case messages.StopRun():
                 if message.in_test:
                     post.crew.withdraw()
@@ -157,7 +161,7 @@ class Engine:
             case _:
                 post.crew.hear(rank, message)
 
-    def _announce(self, view: xdist.Node) -> None:
+    def _announce(self, view: xdist.NodeStub) -> None:
         view.call("pytest_testnodeready")
         if xdist.is_implemented(self._config, "pytest_xdist_node_collection_finished"):
             ids = [item.nodeid for item in self._plan.items]
@@ -165,21 +169,21 @@ class Engine:
 
     def _hear_of_node(self, node: int, message: object) -> None:
         match message:
-            case orders.Level() if node in self.roster.living:
+            case orders.NodeUsage() if node in self.roster.living:
                 self.roster.heard_from(node)
                 self._audience.measured(self.roster.reading(node, message, self.scheduler.pool))
-            case Joined():
+            case NodeConnected():
                 host = self._fleet.hosts[node]
                 self._audience.say(f"node {host.name} has joined, with {describe([host])}")
                 self._handle(model.NodeJoined(host.capacity, monotonic()))
                 self.submit(self.roster.add(node))
-            case Lost() if node in self.roster.living:
+            case NodeDisconnected() if node in self.roster.living:
                 name = self._fleet.hosts[node].name
                 self._audience.say(f"node {name} is lost; its unfinished tests will run again")
                 self._lose(node, is_death=True)
-            case Refused(reason):
+            case NodeRefused(reason):
                 self._audience.worker_failed("node", reason, [])
-            case CutOff(reason):
+            case ClusterLost(reason):
                 self.roster.wait = 0
                 self._audience.say(reason)
 
@@ -205,7 +209,7 @@ class Engine:
                 left = len(self.roster.living)
                 if again := self._audience.test_lost(task, self._last_lost, left):
                     self.roster.detain(again)
-            case model.Stranded(tasks):
+            case model.Unplaceable(tasks):
                 self._strand(tasks)
             case _ if self._posts[command.gang].occupied:
                 self._command(self._posts[command.gang], command)
@@ -227,24 +231,24 @@ class Engine:
                 post.crew.give((messages.PARK - (0 if hint is None else 1 + hint),))
             case model.Finish(_, holds_too_much):
                 if holds_too_much:
-                    self._audience.say(endings.retirement(post, self._plan.items))
+                    self._audience.say(exits.retirement(post, self._plan.items))
                 post.crew.finish()
 
     def _start(self, start: model.StartGang) -> None:
-        shape, nodes = start.demand.shape, [berth.node for berth in start.berths]
-        source = self._launcher.source_for(shape)
-        assignments, views = self._assigner.assign(start, source)
-        ranks = {node: each.site.ranks for node, each in zip(nodes, assignments, strict=True)}
+        shape, nodes = start.demand.shape, [placement.node for placement in start.placements]
+        recipe = self._policy.recipe_for(shape)
+        specs, views = self._specs.assign(start, recipe)
+        ranks = {node: each.site.ranks for node, each in zip(nodes, specs, strict=True)}
         names = ", ".join(self._fleet.hosts[node].name for node in nodes)
         reins = Reins(self._fleet, start.gang, ranks)
         crew = Crew(reins, views[0].gateway.id, names, bool(shape.backend), self, self._patience)
         views[0].name_machine(names)
-        held = [model.Held()] * shape.ranks
-        post = Post(start, crew, source, views, held, {*nodes}, {*nodes})
-        post.collects_in_part = assignments[0].files is not None
+        held = [model.Retained()] * shape.ranks
+        post = Post(start, crew, recipe, views, held, {*nodes}, {*nodes})
+        post.collects_in_part = specs[0].files is not None
         self._posts.add(post)
-        for node, assignment in zip(nodes, assignments, strict=True):
-            self._fleet.obey(node, start.gang, orders.Start(source, assignment))
+        for node, spec in zip(nodes, specs, strict=True):
+            self._fleet.obey(node, start.gang, orders.StartRanks(recipe, spec))
 
     def _strand(self, tasks: list[model.Task]) -> None:
         was_waiting = self.roster.awaits_a_node
@@ -262,7 +266,7 @@ class Engine:
     def revive(self, data: dict[str, Any], earlier: list[pytest.TestReport]) -> pytest.TestReport:
         return self._reviver(data, earlier)
 
-    def test_began(self, crew: Crew, execution: Execution) -> None:
+    def test_began(self, crew: Crew, execution: RunningTest) -> None:
         for node in crew.reins.ranks:
             if execution.test == self._posts[crew.reins.gang].first_test:
                 self._false_starts[node] = 0
@@ -273,14 +277,16 @@ class Engine:
         self._last_wanted = now = monotonic()
         self._handle(model.NextWanted(crew.reins.gang, test, now))
 
-    def test_ended(self, crew: Crew, execution: Execution, retire: bool) -> None:
+    def test_ended(self, crew: Crew, execution: RunningTest, retire: bool) -> None:
         post = self._posts[crew.reins.gang]
         self._ended_lately += not post.start.demand.shape.backend
-        finished = post.account_for(execution, self._fleet.hosts[post.start.berths[0].node], retire)
+        finished = post.account_for(
+            execution, self._fleet.hosts[post.start.placements[0].node], retire
+        )
         if stale := [each for run in execution.ranks if run.done for each in run.done.stale or ()]:
-            self._launcher.avoid_stale(post.source, post.start.demand.shape, stale)
+            self._policy.avoid_stale(post.recipe, post.start.demand.shape, stale)
         # The audience first: it may stop the run, and then nothing more should be handed out.
-        self._audience.test_ended(execution, post.views, post.source)
+        self._audience.test_ended(execution, post.views, post.recipe)
         self._handle(finished)
 
     # Ends
@@ -295,7 +301,7 @@ class Engine:
         was_testing = crew.execution is not None
         crew.gone()
         post.occupied.clear()
-        ending = None if was_testing or post.excused else endings.describe(crew, self._plan.items)
+        ending = None if was_testing or post.excused else exits.describe(crew, self._plan.items)
         for rank in sorted(crew.ready):
             finished = crew.finished.get(rank)
             post.views[rank].ended(
@@ -303,21 +309,21 @@ class Engine:
             )
         if ending:
             self._deal_with(post, ending)
-        crew.reins.order(orders.Release(post.gpu_peak))
+        crew.reins.order(orders.AwaitGpuMemory(post.gpu_peak))
 
     def _vacated(self, post: Post, node: int) -> None:
         if self._posts.vacate(post, node):
             self._handle(model.GangEnded(post.number, monotonic()))
 
-    def _deal_with(self, post: Post, ending: endings.Ending) -> None:
+    def _deal_with(self, post: Post, ending: exits.WorkerExit) -> None:
         node = post.crew.reins.node_of(ending.rank)
         if ending.is_harmless:
             self._audience.say(ending.text)
             return
         for node, fault in post.faults.items():
-            if self._launcher.recover(post.source, fault):
+            if self._policy.recover(post.recipe, fault):
                 return
-            ending = endings.never_forked(self._fleet.hosts[node].name, fault)
+            ending = exits.never_forked(self._fleet.hosts[node].name, fault)
         if post.crew.last_test is not None:
             self._audience.worker_failed(
                 post.crew.name, ending.headline, ending.evidence, after_test=True
@@ -340,11 +346,11 @@ class Engine:
         else:
             self._false_start_here(post, ending)
 
-    def _false_start_here(self, post: Post, ending: endings.Ending) -> None:
+    def _false_start_here(self, post: Post, ending: exits.WorkerExit) -> None:
         """No test has failed, so nothing is reported: tests run in another worker, or here."""
-        is_warm = bool(post.source.libraries.imports or post.source.learned)
+        is_warm = bool(post.recipe.libraries.imports or post.recipe.learned)
         if is_warm and not post.crew.overdue:
-            self._launcher.go_cold(ending.headline)
+            self._policy.go_cold(ending.headline)
             return
         self._false_starts[0] += 1
         if post.crew.overdue or self._false_starts[0] >= _MOST_FALSE_STARTS:
@@ -352,14 +358,14 @@ class Engine:
         elif self._false_starts[0] == 1:
             self._audience.say(f"{ending.headline}; starting another")
 
-    def _false_start_on_node(self, post: Post, node: int, ending: endings.Ending) -> None:
+    def _false_start_on_node(self, post: Post, node: int, ending: exits.WorkerExit) -> None:
         self._false_starts[node] += 1
         if self._false_starts[node] == 1:
             self._audience.worker_failed(post.crew.name, ending.headline, ending.evidence)
         elif self._false_starts[node] >= _MOST_FALSE_STARTS and node in self.roster.living:
             self._dismiss(node, ending, is_reported=True)
 
-    def _give_up_on_workers(self, ending: endings.Ending) -> None:
+    def _give_up_on_workers(self, ending: exits.WorkerExit) -> None:
         """Tests that are running go on to their end."""
         self.cannot_start = self.cannot_start or ending.text
         self.stop()
@@ -367,7 +373,7 @@ class Engine:
             if not post.crew.is_ready:
                 post.crew.interrupt("")
 
-    def _dismiss(self, node: int, ending: endings.Ending, is_reported: bool = False) -> None:
+    def _dismiss(self, node: int, ending: exits.WorkerExit, is_reported: bool = False) -> None:
         """No worker can run a test on this node."""
         if len(self.roster.living) == 1:
             self._give_up_on_workers(ending)

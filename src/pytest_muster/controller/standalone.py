@@ -16,30 +16,30 @@ from pytest_muster.compat import pytest_internals, xdist
 from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.config.settings import Settings
 from pytest_muster.controller import invocation
-from pytest_muster.controller.assignments import Assigner
-from pytest_muster.controller.crew import Patience
-from pytest_muster.controller.engine import Engine
-from pytest_muster.controller.execution import Execution
-from pytest_muster.controller.fleet import ThisMachine
+from pytest_muster.controller.dispatcher import Engine
+from pytest_muster.controller.gang import Patience
 from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.reports import Sections, without_running
 from pytest_muster.controller.results import Results
-from pytest_muster.controller.start_policy import Launcher
+from pytest_muster.controller.running_test import RunningTest
+from pytest_muster.controller.specs import SpecBuilder
+from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.controller.verdicts import Verdict
 from pytest_muster.frameworks import threads
 from pytest_muster.history.recorder import History
-from pytest_muster.history.records import Reading
+from pytest_muster.history.records import UsageSample
+from pytest_muster.node.transport import LocalTransport
 from pytest_muster.protocol import messages
-from pytest_muster.protocol.spec import Source
+from pytest_muster.protocol.spec import StartRecipe
 from pytest_muster.scheduling.model import Task
-from pytest_muster.startup.learned import Lessons
+from pytest_muster.startup.learned import LearnedImports
 
 _GANGS_KEPT = 2  # so that two sizes can alternate without a restart
 _PATIENCE = Patience(600.0, 600.0)
 
 
-class Embedded:
+class StandalonePlugin:
     """A plugin, and the engine's audience."""
 
     def __init__(self, session: pytest.Session) -> None:
@@ -52,12 +52,12 @@ class Embedded:
             in_order=False, cluster=None,
             start="spawn" if settings.start == "spawn" else "preload",
         )  # fmt: skip
-        self._launcher = launcher = Launcher(config, settings, self.say)
+        self._policy = policy = StartPolicy(config, settings, self.say)
         self._objects = objects = PluginObjects(config)
-        self._fleet = ThisMachine(
+        self._fleet = LocalTransport(
             settings,
-            launcher,
-            lambda: invocation.after_collection(session, objects, [], launcher.suite_environment),
+            policy,
+            lambda: invocation.after_collection(session, objects, [], policy.suite_environment),
         )
         self._plan = plan = Plan(session, settings, self._fleet.hosts, {})
         self._numbers = {item: test for test, item in enumerate(plan.items)}
@@ -67,25 +67,25 @@ class Embedded:
             for test, request in plan.requests.items()
             if request.backend or (request.needs.isolated and not debugging)
         }
-        self._results = Results(config, settings, plan, launcher, History(None, print))
+        self._results = Results(config, settings, plan, policy, History(None, print))
         self._results.publisher.is_inside_protocol = True
         self._engine: Engine | None = None
         self._stop: messages.StopRun | None = None
         if self._remote:
-            self._launcher.take_stock(session)
+            self._policy.record_collection(session)
 
     def _start_engine(self) -> Engine:
-        config, launcher = self._session.config, self._launcher
+        config, policy = self._session.config, self._policy
         hosts = self._fleet.hosts
-        assigner = Assigner(self._settings, hosts, self._plan, launcher, Identities(config))
-        assigner.thread_variables = threads.unclaimed(os.environ)
-        origin = config.stash[keys.ORIGIN]
-        origin.environment |= dict.fromkeys(assigner.thread_variables, "1")
-        launcher.suite_environment |= dict.fromkeys(assigner.thread_variables, "1")
+        specs = SpecBuilder(self._settings, hosts, self._plan, policy, Identities(config))
+        specs.thread_variables = threads.unclaimed(os.environ)
+        origin = config.stash[keys.INITIAL_STATE]
+        origin.environment |= dict.fromkeys(specs.thread_variables, "1")
+        policy.suite_environment |= dict.fromkeys(specs.thread_variables, "1")
         if self._settings.preload is None:
-            launcher.lessons = Lessons(None)
+            policy.learned_imports = LearnedImports(None)
         return Engine(
-            config, self._plan, self._fleet, launcher, assigner, self, patience=_PATIENCE,
+            config, self._plan, self._fleet, policy, specs, self, patience=_PATIENCE,
             expects_more=True,
         )  # fmt: skip
 
@@ -111,7 +111,9 @@ class Embedded:
         self._engine = engine = self._engine or self._start_engine()
         following = self._numbers.get(nextitem) if nextitem else None
         engine.expected_next = following if following in self._remote else None
-        engine.submit([dataclasses.replace(self._plan.tasks[test], grouped=False, then=None)])
+        engine.submit(
+            [dataclasses.replace(self._plan.tasks[test], grouped=False, continuation=None)]
+        )
         engine.run(until=lambda: bool(self._stop) or test not in self._results.awaited)
         if engine.cannot_start:
             self.finish()
@@ -155,12 +157,14 @@ class Embedded:
             engine.run()
             self._fleet.gather_coverage()
 
-    def test_began(self, execution: Execution) -> None:
+    def test_began(self, execution: RunningTest) -> None:
         pass
 
-    def test_ended(self, execution: Execution, views: list[xdist.Node], source: Source) -> None:
+    def test_ended(
+        self, execution: RunningTest, views: list[xdist.NodeStub], recipe: StartRecipe
+    ) -> None:
         # No node on the reports, which xdist could not send on.
-        if (again := self._results.judge(execution, [], source)) and self._engine:
+        if (again := self._results.judge(execution, [], recipe)) and self._engine:
             self._engine.submit([again])
 
     def test_failed_to_start(self, test: int, reason: str) -> None:
@@ -171,7 +175,7 @@ class Embedded:
     def test_lost(self, task: Task, node: str, others_left: int) -> Task | None:
         return None
 
-    def measured(self, reading: Reading) -> None:
+    def measured(self, reading: UsageSample) -> None:
         pass
 
     def worker_failed(
@@ -192,5 +196,5 @@ class Embedded:
     def say(self, text: str) -> None:
         self.show_output(f"\nmuster: {text}\n")
 
-    def tick(self, now: float, running: list[Execution]) -> None:
+    def tick(self, now: float, running: list[RunningTest]) -> None:
         pass

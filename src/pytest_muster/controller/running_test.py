@@ -17,7 +17,7 @@ def worker_title(name: str, nodes: str) -> str:
 
 
 @dataclass(slots=True)
-class RankRun:
+class RankState:
     rank: int
     phase: str = "setup"
     reports: list[pytest.TestReport] = field(default_factory=list)
@@ -51,7 +51,7 @@ class RankRun:
 
 
 @dataclass(slots=True)
-class Alarm:
+class Interruption:
     """Why the controller interrupted a test."""
 
     kind: str  # "timeout", "stall" or "signal"
@@ -61,13 +61,13 @@ class Alarm:
 
 
 @dataclass(slots=True)
-class Execution:
+class RunningTest:
     test: int
-    ranks: list[RankRun]
+    ranks: list[RankState]
     started: float  # by the monotonic clock
     worker: str
     nodes: str = ""  # their names, in a cluster
-    alarm: Alarm | None = None
+    alarm: Interruption | None = None
     shared: bool = False  # whether other gangs were alive meanwhile
     out_of_memory_kill: bool = False
     descendant_memory: int = 0  # for each rank
@@ -80,7 +80,7 @@ class Execution:
         return worker_title(self.worker, self.nodes)
 
     @property
-    def interruption(self) -> Alarm | None:
+    def interruption(self) -> Interruption | None:
         """The alarm, unless every rank had ended before it came."""
         was_in_time = self.alarm and any(not r.done or r.done.interrupted for r in self.ranks)
         return self.alarm if was_in_time else None
@@ -119,7 +119,7 @@ class Execution:
         found.sort(reverse=True)
         return memory, (max(1, found[0] - earlier), *found[1:])
 
-    def still_testing(self) -> list[RankRun]:
+    def still_testing(self) -> list[RankState]:
         """The ranks that have yet to get to their teardown, or to a failure of their own."""
         return [
             run

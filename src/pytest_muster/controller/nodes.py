@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import time
 
-from pytest_muster.controller.fleet import Fleet
 from pytest_muster.controller.plan import Plan
-from pytest_muster.history.records import Reading
+from pytest_muster.history.records import UsageSample
 from pytest_muster.node.host import Host
-from pytest_muster.node.orders import Level
+from pytest_muster.node.orders import NodeUsage
+from pytest_muster.node.transport import Transport
 from pytest_muster.scheduling.model import Task
 from pytest_muster.scheduling.pool import Pool
 from pytest_muster.util.clock import monotonic
@@ -20,7 +20,7 @@ _TO_SEE_WHO_ELSE_DIED = 3.0
 
 
 class Roster:
-    def __init__(self, fleet: Fleet, plan: Plan, wait: float) -> None:
+    def __init__(self, fleet: Transport, plan: Plan, wait: float) -> None:
         """Stranded tasks are given up after `wait` seconds in which no node has joined."""
         self.living: dict[int, Host] = dict(enumerate(fleet.hosts))
         self.stranded: list[Task] = []
@@ -79,7 +79,7 @@ class Roster:
                 self._stranded_since = monotonic()
         return fitted
 
-    def reading(self, node: int, level: Level, pool: Pool) -> Reading:
+    def reading(self, node: int, level: NodeUsage, pool: Pool) -> UsageSample:
         host = self._fleet.hosts[node]
         slots, memory = host.capacity[:2]
         gpus = {
@@ -87,6 +87,6 @@ class Roster:
             for device, (used, gpu) in enumerate(zip(level.gpu_memory, host.gpus, strict=False))
         }
         busy = slots - pool.free.slots[node]
-        return Reading(
+        return UsageSample(
             time.time(), host.name, slots, busy, (level.memory, memory), gpus, pool.scarcest()
         )
