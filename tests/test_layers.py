@@ -23,6 +23,7 @@ PURE = (
     "__future__", "abc", "bisect", "collections", "dataclasses", "enum", "functools", "heapq",
     "itertools", "math", "operator", "typing", "pytest_muster.scheduling",
 )  # fmt: skip
+BELOW_PYTEST = ("pytest_muster.processes", "pytest_muster.util")
 # A clock cannot be reached without an import, but these can.
 IMPURE_BUILTINS = {"__import__", "breakpoint", "eval", "exec", "input", "open", "print"}
 
@@ -68,7 +69,7 @@ def breaches(file, source):
         if file.startswith("scheduling/") and not within(module, PURE):
             yield f"{file} imports {module}, which is not known to be pure"
         is_above = within(module, ["_pytest", "pluggy", "pytest", "pytest_muster", "xdist"])
-        if file.startswith("processes/") and is_above and ".processes." not in f"{module}.":
+        if file.startswith("processes/") and is_above and not within(module, BELOW_PYTEST):
             yield f"{file} imports {module}, which may know of pytest"
     if file.startswith("scheduling/"):
         names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
