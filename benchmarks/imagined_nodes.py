@@ -18,12 +18,10 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from pytest_muster.cluster import transport
-from pytest_muster.cluster.messages import EventBatch, NodeConfig
+from pytest_muster.cluster.messages import Coverage, EventBatch, NodeConfig
 from pytest_muster.cluster.ray_protocol import NodeOffer, ScanDone, Sender
-from pytest_muster.node import orders
 from pytest_muster.node.host import Host
 from pytest_muster.processes.channel import Channel
-from pytest_muster.processes.reaper import Exited
 from pytest_muster.processes.service import call_owner
 from pytest_muster.protocol import messages
 from pytest_muster.scheduling.model import Capacity
@@ -47,47 +45,49 @@ class Node:
 
     def __init__(self, channel: Channel, slots: int, seconds: float) -> None:
         self.channel = channel
-        self.news: list[orders.News] = []
+        self.events: list[messages.AgentEvent | Coverage] = []
         self._workers: dict[int, Script] = {}
         self._waiting: set[int] = set()  # for a ticket
         self._slots = slots
         self._seconds = seconds
         self._tickets: dict[int, deque[int]] = {}
 
-    def hear(self, message: Any) -> Script | None:
+    def handle(self, message: Any) -> Script | None:
         """Returns a worker that can now go on."""
         if isinstance(message, NodeConfig):
             Node.tests, name = Node.tests or message.invocation.tests, message.offer.name
             self.channel.send(Host(Capacity(self._slots, _MEMORY), self._slots, _MEMORY, (), name))
             return self._signs_of_life()
-        gang, order = message
-        match order:
-            case orders.StartRanks():
+        gang, command = message
+        match command:
+            case messages.StartRanks():
                 self._tickets[gang] = deque()
                 self._workers[gang] = self._worker(gang)
                 self._waiting.add(gang)
-            case orders.GiveTickets(tickets):
+            case messages.GiveTickets(tickets):
                 self._tickets[gang] += tickets
                 if gang in self._waiting:
                     self._waiting.remove(gang)
                     return self._workers[gang]
-            case orders.TakeBack():
-                self.news.append((gang, 0, orders.TakenBack(len(self._tickets[gang]))))
+            case messages.TakeBack():
+                self.events.append(
+                    messages.GangEvent(gang, 0, messages.TakenBack(len(self._tickets[gang])))
+                )
                 self._tickets[gang].clear()
-            case orders.AwaitGpuMemory():
-                self.news.append((gang, 0, orders.GpuMemoryFreed()))
+            case messages.AwaitGpuMemory():
+                self.events.append(messages.GangEvent(gang, 0, messages.GpuMemoryFreed()))
         return None
 
     def _signs_of_life(self) -> Script:
         while True:
-            self.news.append((orders.NO_GANG, 0, orders.NodeUsage(0, ())))
+            self.events.append(messages.NodeUsage(0, ()))
             yield 1.0
 
     def _worker(self, gang: int) -> Script:
         tickets = self._tickets[gang]
 
-        def say(*said: object) -> None:
-            self.news += [(gang, 0, message) for message in said]
+        def say(*said: messages.GangMessage) -> None:
+            self.events += [messages.GangEvent(gang, 0, message) for message in said]
 
         def await_ticket() -> Script:
             while not tickets:
@@ -108,7 +108,7 @@ class Node:
             if test >= 0:
                 say(messages.Phase(test, "teardown", _report(name, "call", self._seconds)))
                 say(messages.Done(_report(name, "teardown")))
-        say(messages.Finished({}, [], None, []), Exited(0, 0), orders.GangExited())
+        say(messages.Finished({}, [], None, []), messages.RankExited(0), messages.GangExited())
 
 
 def serve(folder: str) -> None:
@@ -131,7 +131,7 @@ def serve(folder: str) -> None:
         for key, _ in selector.select(max(0, agenda[0][0] - time.monotonic()) if agenda else 1):
             if key.data is None:
                 return
-            due += [(key.data, key.data.hear(message)) for message in key.data.channel.drain()]
+            due += [(key.data, key.data.handle(message)) for message in key.data.channel.drain()]
             if key.data.channel.ended:
                 selector.unregister(key.fileobj)
         while agenda and agenda[0][0] <= time.monotonic():
@@ -139,9 +139,9 @@ def serve(folder: str) -> None:
         for node, script in due:
             if script and (pause := next(script, None)) is not None:
                 heapq.heappush(agenda, (time.monotonic() + pause, next(order), node, script))
-        for node in {node for node, _ in due if node.news}:
-            news, node.news = node.news, []
-            node.channel.try_send(EventBatch(time.monotonic(), news))
+        for node in {node for node, _ in due if node.events}:
+            events, node.events = node.events, []
+            node.channel.try_send(EventBatch(time.monotonic(), events))
 
 
 if __name__ == "__main__":

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from pytest_muster.tools.import_cost.fixture import ImportMeter
     from pytest_muster.tools.launch.fixture import Launch
     from pytest_muster.tools.orchestration.ray_fixture import RayCluster
-    from pytest_muster.worker.gpu_fixture import GpuMemory
+    from pytest_muster.worker.gpu_memory import GpuMemory
 
 
-def _seat(request: pytest.FixtureRequest) -> keys.RankInfo:
+def _rank_info(request: pytest.FixtureRequest) -> keys.RankInfo:
     if keys.RANK_INFO not in request.config.stash:
         pytest.fail(
             f"the fixture {request.fixturename!r} needs a test marked @pytest.mark.ranks(N)",
@@ -29,13 +29,13 @@ def _seat(request: pytest.FixtureRequest) -> keys.RankInfo:
 @pytest.fixture(scope="session")
 def rank(request: pytest.FixtureRequest) -> int:
     """This process's rank, from 0, in a test marked `ranks`."""
-    return _seat(request).rank
+    return _rank_info(request).rank
 
 
 @pytest.fixture(scope="session")
 def world_size(request: pytest.FixtureRequest) -> int:
     """The number of ranks, in a test marked `ranks`."""
-    return _seat(request).world_size
+    return _rank_info(request).world_size
 
 
 @pytest.fixture(scope="session")
@@ -49,13 +49,13 @@ def rank_zero_seed(request: pytest.FixtureRequest) -> int:
 @pytest.fixture
 def gang_tmp_path(request: pytest.FixtureRequest) -> Path:
     """A new folder that all ranks of this test share. Each rank's `tmp_path` is its own."""
-    return _seat(request).shared_folder()
+    return _rank_info(request).shared_folder()
 
 
 @pytest.fixture
 def gpu_memory() -> Iterator[GpuMemory]:
     """The GPU memory of this process and its descendants: `.available`, `.used` and `.peak`."""
-    from pytest_muster.worker.gpu_fixture import watch
+    from pytest_muster.worker.gpu_memory import watch
 
     with watch() as readings:
         yield readings
@@ -119,13 +119,13 @@ def record_metric(pytestconfig: pytest.Config) -> Callable[..., None]:
 
 
 class MetricsHook:
-    """In every run, as a process that only receives reports never sees `record_metric` used."""
+    """Loads the metrics plugin in a process that only receives reports, as xdist's does."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, keys.METRICS):
+        if hasattr(report, keys.METRICS) and not self._config.pluginmanager.hasplugin(keys.METRICS):
             from pytest_muster.metrics.plugin import metrics_of
 
-            metrics_of(self._config).receive(report)
+            metrics_of(self._config).pytest_runtest_logreport(report)

@@ -29,6 +29,7 @@ _SINGLE = {
     "leaks": ("MODE", "name what each test leaves behind: report, fail or off (default)"),
     "durations": ("FILE", "the pinned durations that balance the shards"),
     "html": ("FILE", "write the run as one page that works offline"),
+    "debug": ("FILE", "write a trace of the run's events, without secrets, for a bug report"),
     "ray": ("ADDRESS", "run on a Ray cluster: HOST:PORT, auto for a running one, or local"),
     "ray-tree": ("HOW", "how nodes get the working tree: shipped (default) or shared"),
     "ray-wait": ("SECONDS", "how long to wait for a node, when none can run a test (default: 60)"),
@@ -107,7 +108,7 @@ def is_set(config: pytest.Config, name: str = "") -> bool:
 
 def wants_controller(config: pytest.Config) -> bool:
     """Whether `--muster` is given, or an option that means nothing without it."""
-    return any(is_set(config, name) for name in ("", "resume", "html", "ray"))
+    return any(is_set(config, name) for name in ("", "resume", "html", "ray", "debug"))
 
 
 def read_all(config: pytest.Config, name: str, parse: Callable[[str], T]) -> list[T]:

@@ -68,6 +68,11 @@ def _take_control(config: pytest.Config, *, is_late: bool) -> None:
         config.pluginmanager.register(Page(config))
 
 
+def _is_served(config: pytest.Config) -> bool:
+    """Returns whether this process is muster's controller or one of its workers."""
+    return config.pluginmanager.hasplugin(_CONTROLLER) or keys.IN_WORKER in config.stash
+
+
 def _skip_assertion_rewriting() -> None:
     """pytest would compile each of our modules anew, wherever it cannot cache the result."""
     getattr(__spec__.loader, "_must_rewrite", set()).discard(__package__)
@@ -88,7 +93,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 def pytest_configure(config: pytest.Config) -> None:
     plugins = config.pluginmanager
     plugins.register(fixtures)
-    plugins.register(fixtures.MetricsHook(config))
+    if not _is_served(config):
+        plugins.register(fixtures.MetricsHook(config))
     selects = any(options.is_set(config, name) for name in options.SELECTION)
     markers, controlled = list(_MARKERS), options.wants_controller(config)
     if not (plugins.hasplugin("xdist") or plugins.hasplugin("xdist.plugin")):
@@ -120,8 +126,7 @@ def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
         for name, flag in _IN_PROCESS.items()
         if options.wants_controller(config) and getattr(config.option, name, None)
     ][:1]
-    is_served = config.pluginmanager.hasplugin(_CONTROLLER) or keys.IN_WORKER in config.stash
-    if options.is_set(config, "html") and not is_served:
+    if options.is_set(config, "html") and not _is_served(config):
         notes.append("muster: no report page is written, as this run has no workers")
     return notes
 
@@ -181,8 +186,7 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
     result = yield
     config = session.config
-    is_served = config.pluginmanager.hasplugin(_CONTROLLER) or keys.IN_WORKER in config.stash
-    if is_served or any(getattr(config.option, name, None) for name in _RUNS_NO_TEST):
+    if _is_served(config) or any(getattr(config.option, name, None) for name in _RUNS_NO_TEST):
         return result
     if config.hook.pytest_muster_needs.get_hookimpls() or _may_ask(config, session.items):
         _skip_assertion_rewriting()

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_muster.cluster.ray_protocol import Sender
 from pytest_muster.cluster.relay import Relay
-from pytest_muster.cluster.tree import Move, working_tree
+from pytest_muster.cluster.tree import PathMap, working_tree
 from support.network import confine, skip_unless_confined
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
@@ -98,7 +98,7 @@ def test_a_node_that_misses_an_order_is_lost_though_it_still_speaks():
 
 
 def test_only_whole_paths_are_moved():
-    move = Move("/home/a", "/node/b")
+    move = PathMap("/home/a", "/node/b")
     assert move(["/home/a", "--cov=/home/a/src", ("/home/a:/home/a/x",)]) == [
         "/node/b", "--cov=/node/b/src", ("/node/b:/node/b/x",),
     ]  # fmt: skip

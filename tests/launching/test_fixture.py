@@ -85,9 +85,11 @@ def test_a_tests_own_timeout_ends_the_launch(suite):
     suite.write(
         # The time runs out once a rank is up, however long that takes.
         conftest="""
-        from pytest_muster.controller.gang import Crew
-        check = Crew.check_deadline
-        Crew.check_deadline = lambda *args: (ROOT / "up").exists() and check(*args)
+        from pytest_muster.controller.gang import GangSupervisor
+        def handle(gang, event, *args, usual=GangSupervisor.handle):
+            is_held_back = type(event).__name__ == "TimePassed" and not (ROOT / "up").exists()
+            return [] if is_held_back else usual(gang, event, *args)
+        GangSupervisor.handle = handle
         """,
         test_it="""
         @pytest.mark.timeout(0.01, func_only=True)

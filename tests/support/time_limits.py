@@ -4,11 +4,18 @@
 def clock_starts_after(test, *names):
     """A conftest file that holds back the `func_only` limit of `test` until these files exist.
 
-    The controller starts that clock once it has read the report of the test's setup.
+    The supervisor starts that clock when it hears that the test's call has begun.
     """
     return f"""
-        def pytest_report_from_serializable(data):
-            if data["when"] == "setup" and data["nodeid"].endswith("::{test}"):
+        from pytest_muster.controller.gang import GangSupervisor
+        from pytest_muster.util.clock import monotonic
+
+        def handle(gang, event, now, rank=0, usual=GangSupervisor.handle):
+            if getattr(event, "when", "") == "call" and event.reports[0].get("nodeid", "").endswith("::{test}"):
                 for name in {names}:
                     wait_for(name)
+                now = monotonic()
+            return usual(gang, event, now, rank)
+
+        GangSupervisor.handle = handle
     """

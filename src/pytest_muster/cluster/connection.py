@@ -18,15 +18,15 @@ class UnreachableError(Exception):
     pass
 
 
-def connect(wanted: NodeRequest, folder: str) -> None:
+def connect(request: NodeRequest, folder: str) -> None:
     options: dict[str, Any] = {
-        "runtime_env": _runtime_env(wanted, folder),
+        "runtime_env": _runtime_env(request, folder),
         "logging_level": logging.ERROR,
     }
-    if wanted.address == "local":
-        ray_head.start(folder, wanted.local_slots, **options)
+    if request.address == "local":
+        ray_head.start(folder, request.local_slots, **options)
         return
-    address = _running_cluster() if wanted.address == "auto" else wanted.address
+    address = _running_cluster() if request.address == "auto" else request.address
     host, _, port = address.rpartition(":")
     try:  # Ray would go on trying for minutes
         socket.create_connection((host.strip("[]"), int(port)), _TO_ANSWER).close()
@@ -48,12 +48,12 @@ def _running_cluster() -> str:
         ) from None
 
 
-def _runtime_env(wanted: NodeRequest, folder: str) -> dict[str, object]:
-    if wanted.shipped is None:
+def _runtime_env(request: NodeRequest, folder: str) -> dict[str, object]:
+    if request.shipped is None:
         return {}
     os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"  # `ray job submit` has a working_dir too
-    tree, own = Path(wanted.shipped).resolve(), Path(folder).resolve()
+    tree, own = Path(request.shipped).resolve(), Path(folder).resolve()
     excludes = [".muster", *(f"/{path.parent.name}" for path in tree.glob("*/pyvenv.cfg"))]
     if own.is_relative_to(tree):  # by way of TMPDIR; Ray would pack its own files, without end
         excludes.append(f"{own.name}/")
-    return {"working_dir": wanted.shipped, "excludes": excludes}
+    return {"working_dir": request.shipped, "excludes": excludes}

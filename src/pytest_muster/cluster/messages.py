@@ -1,10 +1,12 @@
-"""What the controller exchanges with a node, apart from a station's traffic."""
+"""What the controller exchanges with a node, apart from its agent's commands and events."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from pytest_muster.cluster.ray_protocol import NodeOffer
+from pytest_muster.node.host import Host
+from pytest_muster.protocol.messages import AgentEvent
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.startup.preloading import ImportList
 
@@ -33,17 +35,20 @@ class NodeConfig(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """A node's last word, which may come in place of its `Host`."""
+    """A node cannot go on. This may come in place of its `Host`."""
 
     reason: str
-
-
-class EventBatch(NamedTuple):
-    sent: float  # by the node's monotonic clock
-    news: list[tuple[int, int, object]]
 
 
 class Coverage(NamedTuple):
     """A data file, with the controller's paths."""
 
     data: bytes
+
+
+class EventBatch(NamedTuple):
+    sent: float  # by the node's monotonic clock
+    events: list[AgentEvent | Coverage]
+
+
+FromNode = Host | Failed | EventBatch

@@ -1,4 +1,4 @@
-"""What the controller asks of the relay, and what it hears back. Light, as both import it."""
+"""What the controller asks of the relay, and what it gets back. Both import this module."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class NodeRequest(NamedTuple):
 
 
 class NodeOffer(NamedTuple):
-    """A node's share, held by an actor. A socket to its station follows this message."""
+    """A node's share, held by an actor. A socket to its agent follows this message."""
 
     name: str
     address: str
@@ -42,22 +42,25 @@ class Unreachable(NamedTuple):
     reason: str
 
 
+FromRelay = NodeOffer | NodeRejected | ScanDone | Unreachable
+
+
 class Sender:
     """Sends to the controller, in order, and never keeps the sender waiting.
 
-    Or unread offers would stop the relay from taking the briefing that holds up their reader.
+    Otherwise the relay could wait to send an offer while the controller waits to send a config.
     """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._postman = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1)
 
-    def send(self, message: object, enclosure: socket | None = None) -> None:
-        """The enclosure is closed once it has gone."""
-        self._postman.submit(self._deliver, message, enclosure)
+    def send(self, message: object, attached: socket | None = None) -> None:
+        """A socket that goes with the message is closed once it is sent."""
+        self._thread.submit(self._deliver, message, attached)
 
-    def _deliver(self, message: object, enclosure: socket | None) -> None:
+    def _deliver(self, message: object, attached: socket | None) -> None:
         self._connection.send(message)
-        if enclosure:
-            with enclosure:
-                send_handle(self._connection, enclosure.fileno(), 0)
+        if attached:
+            with attached:
+                send_handle(self._connection, attached.fileno(), 0)

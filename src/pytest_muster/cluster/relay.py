@@ -24,20 +24,20 @@ from pytest_muster.cluster.ray_protocol import (
 )
 from pytest_muster.processes.service import call_owner
 
-_LOOK_EVERY = 1.0
+_SCAN_EVERY = 1.0
 _TO_RESERVE = 5.0
-_TO_START = 300.0  # Ray first fetches the working tree
+_TO_START = 300.0  # Ray first fetches the working tree.
 _TO_CLEAN_UP = 15.0
 _MOST_AT_ONCE = 1 << 22
 
 
 def main(folder: str) -> None:
     owner = call_owner(folder)
-    wanted: NodeRequest = owner.recv()
-    owner.send(None)  # so that the controller collects while this connects
-    os.chdir(folder)  # Ray puts a driver's folder on its workers' import path
+    request: NodeRequest = owner.recv()
+    owner.send(None)  # The controller can then collect while this connects.
+    os.chdir(folder)  # Ray puts a driver's folder on its workers' import path.
     try:
-        connect(wanted, folder)
+        connect(request, folder)
     except UnreachableError as error:
         owner.send(Unreachable(str(error)))
     except Exception as error:
@@ -45,20 +45,20 @@ def main(folder: str) -> None:
     else:
         import ray
 
-        asyncio.run(Relay(ray, owner, wanted).serve())
+        asyncio.run(Relay(ray, owner, request).serve())
         ray.shutdown()
     owner.close()
 
 
 class Relay:
-    def __init__(self, ray: Any, owner: Connection, wanted: NodeRequest) -> None:
+    def __init__(self, ray: Any, owner: Connection, request: NodeRequest) -> None:
         self._ray = ray
         self._owner = owner
         self._sender = Sender(owner)
-        self._wanted = wanted
+        self._request = request
         self._versions = actor.versions()
-        self._visits: dict[str, asyncio.Task[None]] = {}  # by node id
-        self._shunned: set[str] = set()
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # by node id
+        self._rejected: set[str] = set()
         self._misses: Counter[str] = Counter()  # reservations in a row that Ray did not grant
         self._names: dict[str, str] = {}
         self._starting: set[str] = set()
@@ -67,58 +67,58 @@ class Relay:
         self._actor = ray.remote(actor.Actor)
 
     async def serve(self) -> None:
-        """Until the controller says that the run is over."""
-        looking = asyncio.create_task(self._look_for_nodes())
-        while not (self._owner.poll() or looking.done()):
+        """Serve until the controller says that the run is over."""
+        watching = asyncio.create_task(self._watch_nodes())
+        while not (self._owner.poll() or watching.done()):
             await asyncio.sleep(0.02)
-        looking.cancel()
-        for node_id in self._visits.keys() - self._serving:
-            self._visits[node_id].cancel()
-        if self._visits:
-            await asyncio.wait(self._visits.values(), timeout=_TO_CLEAN_UP)
+        watching.cancel()
+        for node_id in self._tasks.keys() - self._serving:
+            self._tasks[node_id].cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=_TO_CLEAN_UP)
         with contextlib.suppress(asyncio.CancelledError):
-            await looking
+            await watching
 
-    async def _look_for_nodes(self) -> None:
-        await self._look()
-        await asyncio.gather(self._report_survey(set(self._starting)), self._keep_looking())
+    async def _watch_nodes(self) -> None:
+        await self._scan()
+        await asyncio.gather(self._report_scan(set(self._starting)), self._keep_scanning())
 
-    async def _report_survey(self, first: set[str]) -> None:
+    async def _report_scan(self, first: set[str]) -> None:
         while first := first & self._starting:
             await asyncio.sleep(0.01)
         whole = await asyncio.to_thread(self._ray.cluster_resources)
         self._sender.send(ScanDone(int(whole.get("GPU", 0))))
 
-    async def _keep_looking(self) -> None:
+    async def _keep_scanning(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_EVERY)
-            await self._look()
+            await asyncio.sleep(_SCAN_EVERY)
+            await self._scan()
 
-    async def _look(self) -> None:
+    async def _scan(self) -> None:
         from ray._private.state import available_resources_per_node
 
         nodes = [node for node in await asyncio.to_thread(self._ray.nodes) if node["Alive"]]
         available = await asyncio.to_thread(available_resources_per_node)
-        for dead in self._visits.keys() - {node["NodeID"] for node in nodes}:
-            self._visits.pop(dead).cancel()  # Ray would keep an unborn actor waiting for it
+        for dead in self._tasks.keys() - {node["NodeID"] for node in nodes}:
+            self._tasks.pop(dead).cancel()  # Ray would keep an actor waiting for it.
         for node in nodes:
-            node_id, visit = node["NodeID"], self._visits.get(node["NodeID"])
-            if node_id in self._shunned or (visit and not visit.done()):
+            node_id, task = node["NodeID"], self._tasks.get(node["NodeID"])
+            if node_id in self._rejected or (task and not task.done()):
                 continue
-            if visit:
-                visit.result()
+            if task:
+                task.result()
             if share := self._share(node, available.get(node_id, {})):
                 self._starting.add(node_id)
-                self._visits[node_id] = asyncio.create_task(
-                    self._visit(node, self._name(node, nodes), share)
+                self._tasks[node_id] = asyncio.create_task(
+                    self._serve_node(node, self._name(node, nodes), share)
                 )
 
     def _share(self, node: dict[str, Any], free: dict[str, float]) -> dict[str, int]:
-        """What other jobs leave free. RAM goes with the CPUs."""
-        wanted, whole = self._wanted, node["Resources"]
-        if not (cpus := min(int(free.get("CPU", 0)), wanted.most_slots or 1 << 30)):
+        """Returns what other jobs leave free. RAM goes with the CPUs."""
+        request, whole = self._request, node["Resources"]
+        if not (cpus := min(int(free.get("CPU", 0)), request.most_slots or 1 << 30)):
             return {}
-        memory = wanted.most_memory or whole.get("memory", 0) * cpus / whole["CPU"]
+        memory = request.most_memory or whole.get("memory", 0) * cpus / whole["CPU"]
         # Ray adds up fractions of several GPUs, which cannot be reserved as whole ones.
         gpus = math.floor(free.get("GPU", 0)) - self._misses[node["NodeID"]] // 2
         share = {"CPU": cpus, "GPU": gpus, "memory": int(min(memory, free.get("memory", 0)))}
@@ -132,7 +132,7 @@ class Relay:
             self._names[node["NodeID"]] = name
         return self._names[node["NodeID"]]
 
-    async def _visit(self, node: dict[str, Any], name: str, share: dict[str, int]) -> None:
+    async def _serve_node(self, node: dict[str, Any], name: str, share: dict[str, int]) -> None:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         ray, node_id = self._ray, node["NodeID"]
@@ -140,7 +140,7 @@ class Relay:
             [share], bundle_label_selector=[{"ray.io/node-id": node_id}]
         )
         try:
-            if not await asyncio.to_thread(group.wait, _TO_RESERVE):  # another job was quicker
+            if not await asyncio.to_thread(group.wait, _TO_RESERVE):  # Another job was quicker.
                 self._misses[node_id] += 1
                 return
             del self._misses[node_id]
@@ -148,21 +148,21 @@ class Relay:
                 num_cpus=share["CPU"], num_gpus=share.get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group),
             ).remote()  # fmt: skip
-            await self._employ(node, name, share, handle)
+            await self._start_node(node, name, share, handle)
         except ray.exceptions.RuntimeEnvSetupError as error:
-            self._refuse(node_id, name, f"cannot fetch the working tree: {error}")
+            self._reject(node_id, name, f"cannot fetch the working tree: {error}")
         except ray.exceptions.RayTaskError as error:
-            self._refuse(node_id, name, f"cannot start: {error}")
+            self._reject(node_id, name, f"cannot start: {error}")
         except ray.exceptions.RayError:
-            pass  # the actor or its node has died. If the node lives, it gets another actor.
+            pass  # The actor or its node has died. If the node lives, it gets another actor.
         except asyncio.TimeoutError:
-            self._refuse(node_id, name, f"did not start an actor in {_TO_START:g} s")
+            self._reject(node_id, name, f"did not start an actor in {_TO_START:g} s")
         finally:
             self._starting.discard(node_id)
             self._serving.discard(node_id)
-            ray.util.remove_placement_group(group)  # which ends the actor
+            ray.util.remove_placement_group(group)  # This ends the actor.
 
-    async def _employ(
+    async def _start_node(
         self, node: dict[str, Any], name: str, share: dict[str, int], handle: Any
     ) -> None:
         node_id = node["NodeID"]
@@ -172,36 +172,36 @@ class Relay:
             for part, ours in self._versions.items()
             if versions[part] != ours
         ]:
-            self._refuse(node_id, name, f"has {'; '.join(differences)}")
+            self._reject(node_id, name, f"has {'; '.join(differences)}")
             return
         await handle.start.remote()
         if not (greeting := await handle.read.remote()):
-            self._refuse(node_id, name, f"cannot start:\n{await handle.last_output.remote()}")
+            self._reject(node_id, name, f"cannot start:\n{await handle.last_output.remote()}")
             return
         ours, theirs = socket.socketpair()
-        shipped = self._wanted.shipped and folder
+        shipped = self._request.shipped and folder
         address, memory = node["NodeManagerAddress"], share.get("memory", 0)
         self._sender.send(NodeOffer(name, address, share["CPU"], memory, shipped), theirs)
         self._starting.discard(node_id)
         self._serving.add(node_id)
-        await self._carry(node_id, handle, ours, greeting)
+        await self._forward(node_id, handle, ours, greeting)
 
-    async def _carry(self, node_id: str, handle: Any, end: socket.socket, data: bytes) -> None:
-        # No limit on what is read ahead, or the controller and a node could wait for each other.
+    async def _forward(self, node_id: str, handle: Any, end: socket.socket, data: bytes) -> None:
+        # Reading ahead has no limit, or the controller and a node could wait for each other.
         reader, writer = await asyncio.open_unix_connection(sock=end, limit=1 << 40)
 
         async def to_controller() -> None:
-            # A node that has missed an order must count as lost, though its news may still come.
+            # A node that has missed a command counts as lost, though its events may still come.
             with contextlib.closing(writer), contextlib.suppress(self._ray.exceptions.RayError):
                 with contextlib.suppress(ConnectionError):
-                    while orders := await reader.read(_MOST_AT_ONCE):
-                        await handle.write.remote(orders)
-                self._shunned.add(node_id)
+                    while commands := await reader.read(_MOST_AT_ONCE):
+                        await handle.write.remote(commands)
+                self._rejected.add(node_id)
                 await handle.write.remote(b"")
 
         sending = asyncio.create_task(to_controller())
         try:
-            while data and (node_id in self._shunned or not sending.done()):
+            while data and (node_id in self._rejected or not sending.done()):
                 if not writer.is_closing():
                     writer.write(data)
                 with contextlib.suppress(ConnectionError):
@@ -211,13 +211,13 @@ class Relay:
             sending.cancel()
             writer.close()
 
-    def _refuse(self, node_id: str, name: str, reason: str) -> None:
-        self._shunned.add(node_id)
+    def _reject(self, node_id: str, name: str, reason: str) -> None:
+        self._rejected.add(node_id)
         self._sender.send(NodeRejected(name, reason))
 
 
 def _own_name(node: dict[str, Any]) -> str:
-    """What `ray start --node-name` gave, else the host's name."""
+    """Returns what `ray start --node-name` gave, or else the host's name."""
     try:
         ipaddress.ip_address(node["NodeName"])
     except ValueError:

@@ -20,41 +20,48 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.cluster import ray_protocol
-from pytest_muster.cluster.messages import Coverage, EventBatch, Failed, Input, NodeConfig
+from pytest_muster.cluster.messages import Coverage, EventBatch, Failed, FromNode, Input, NodeConfig
 from pytest_muster.cluster.tree import other_names, own_import_path, working_tree
 from pytest_muster.compat import coverage, snapshots
 from pytest_muster.config.settings import ClusterSettings, Settings
 from pytest_muster.frameworks import ray_head
-from pytest_muster.node import orders
 from pytest_muster.node.host import Host
-from pytest_muster.node.transport import ClusterLost, NodeConnected, NodeDisconnected, NodeRefused
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.service import Service, ServiceError, python
-from pytest_muster.protocol.messages import Raised
+from pytest_muster.protocol.messages import (
+    ClusterLost,
+    GangEvent,
+    NodeCommand,
+    NodeConnected,
+    NodeDisconnected,
+    NodeEvent,
+    NodeRefused,
+    Raised,
+)
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.selection.plugin import files_of
 from pytest_muster.startup.preloading import ImportList
 from pytest_muster.util.clock import monotonic
 
 _POLL = 0.05
-_LONGEST_SILENCE = 60.0  # a node speaks every second
+_LONGEST_SILENCE = 60.0  # A node sends its usage every second.
 _TO_ASSEMBLE = 600.0
-_FOR_OTHERS_TO_FOLLOW = 3.0  # a job that ends frees all its nodes, and we hear of one first
+_FOR_OTHERS_TO_FOLLOW = 3.0  # A job that ends frees all its nodes, one after another.
 _TO_CLEAN_UP = 20.0
-
-News = tuple[int, int, int, object]
 
 
 @dataclass(eq=False)
-class _Line:
+class _Link:
     name: str
     channel: Channel
     heard: float
-    node: int | None = None  # until it has said what it has
+    node: int | None = None  # It gets a number once it has described its host.
     lag: float = math.inf  # our clock less its own, and the time of the quickest message
 
 
 class RayTransport:
+    """Owns the relay, and a channel to each node."""
+
     def __init__(self, config: pytest.Config, settings: Settings, say: Callable[[str], None]):
         """Begins to connect, which goes on while pytest collects."""
         assert settings.cluster
@@ -67,9 +74,9 @@ class RayTransport:
         self._say = say
         self._tree = working_tree(config.rootpath, config.invocation_params.dir)
         self._node_config: Callable[[ray_protocol.NodeOffer], NodeConfig] | None = None
-        self._lines: list[_Line] = []
-        self._line_to: dict[int, _Line] = {}
-        self._is_surveyed = False
+        self._links: list[_Link] = []
+        self._link_to: dict[int, _Link] = {}
+        self._is_scanned = False
         self._gpus = 0  # of the whole cluster
         self._relay: Service | None = Service("Ray", python("cluster.relay"), _switches(cluster))
         shipped = None if cluster.is_shared else str(self._tree)
@@ -98,17 +105,17 @@ class RayTransport:
             offer, str(self._tree), aliases, str(folder), origin.environment,
             own_import_path(origin.path), invocation, inputs, libraries, hash_seed,
         )  # fmt: skip
-        faults = self._wait(_TO_ASSEMBLE, lambda: self._is_surveyed)
-        if not (self._is_surveyed or faults):
-            faults = [f"the cluster was not ready in {_TO_ASSEMBLE:g} s"]
-        if not (self._line_to or faults):
+        errors = self._wait(_TO_ASSEMBLE, lambda: self._is_scanned)
+        if not (self._is_scanned or errors):
+            errors = [f"the cluster was not ready in {_TO_ASSEMBLE:g} s"]
+        if not (self._link_to or errors):
             wait = self._settings.wait
             self._say(f"no node of the cluster has a free CPU; waiting up to {wait:g} s for one")
-            faults = self._wait(wait, lambda: bool(self._line_to))
-            faults += [] if faults or self._line_to else ["no node of the cluster has a free CPU"]
-            faults = faults or self._wait(_FOR_OTHERS_TO_FOLLOW, lambda: False)
-        if faults:
-            raise pytest.UsageError("--muster-ray: " + "\n".join(faults))
+            errors = self._wait(wait, lambda: bool(self._link_to))
+            errors += [] if errors or self._link_to else ["no node of the cluster has a free CPU"]
+            errors = errors or self._wait(_FOR_OTHERS_TO_FOLLOW, lambda: False)
+        if errors:
+            raise pytest.UsageError("--muster-ray: " + "\n".join(errors))
         if (taken := self._gpus - sum(len(host.gpus) for host in self.hosts)) > 0:
             self._say(
                 f"{taken} of the cluster's {self._gpus} GPUs cannot be had now; "
@@ -116,114 +123,118 @@ class RayTransport:
             )
 
     def _wait(self, seconds: float, is_done: Callable[[], bool]) -> list[str]:
-        faults, deadline = [], monotonic() + seconds
+        errors, deadline = [], monotonic() + seconds
         while monotonic() < deadline:
-            for *_, message in list(self.poll()):
+            for message in list(self.poll()):
                 if isinstance(message, ClusterLost):
                     return [message.reason]
-                faults += [message.reason] if isinstance(message, NodeRefused) else []
+                errors += [message.reason] if isinstance(message, NodeRefused) else []
             # Nothing depends on the nodes' numbers yet, so those that are lost can be forgotten.
-            self.hosts[:] = [self.hosts[node] for node in self._line_to]
-            self._line_to = dict(enumerate(self._line_to.values()))
-            for node, line in self._line_to.items():
-                line.node = node
-            if (faults or is_done()) and self._is_surveyed and len(self._lines) == len(self.hosts):
+            self.hosts[:] = [self.hosts[node] for node in self._link_to]
+            self._link_to = dict(enumerate(self._link_to.values()))
+            for node, link in self._link_to.items():
+                link.node = node
+            if (errors or is_done()) and self._is_scanned and len(self._links) == len(self.hosts):
                 break
-        return faults
+        return errors
 
-    def obey(self, node: int, gang: int, order: orders.NodeCommand) -> None:
-        if line := self._line_to.get(node):
-            line.channel.try_send((gang, order))
+    def send(self, node: int, gang: int, command: NodeCommand) -> None:
+        if link := self._link_to.get(node):
+            link.channel.try_send((gang, command))
 
-    def poll(self) -> Iterator[News]:
+    def poll(self) -> Iterator[NodeEvent]:
         for key, _ in self._selector.select(_POLL):
             if key.data is None:
-                yield from self._hear_relay()
+                yield from self._read_relay()
             elif not key.data.channel.ended:
-                yield from self._hear(key.data)
+                yield from self._read_node(key.data)
         silent_since = monotonic() - _LONGEST_SILENCE
-        for line in [line for line in self._lines if line.heard < silent_since]:
-            # While this process was suspended, it heard nobody.
-            if line.node is not None and not line.channel.readable():
-                yield from self._lose(line)
+        for link in [link for link in self._links if link.heard < silent_since]:
+            # While this process was suspended, it read nothing from any node.
+            if link.node is not None and not link.channel.readable():
+                yield from self._lose(link)
 
-    def _hear_relay(self) -> Iterator[News]:
+    def _read_relay(self) -> Iterator[NodeEvent]:
         assert self._relay
         assert self._node_config
         connection = self._relay.connection
         try:
-            message = connection.recv()
+            message: ray_protocol.FromRelay = connection.recv()
         except (EOFError, ConnectionError):
             reason = f"the connection to the cluster is lost\n{self._relay.last_output()}"
             message = ray_protocol.Unreachable(reason.rstrip())
         match message:
             case ray_protocol.NodeOffer(name):
-                line = _Line(name, Channel(adopt(recv_handle(connection))), monotonic())
-                self._lines.append(line)
-                self._selector.register(line.channel.socket, selectors.EVENT_READ, line)
-                line.channel.try_send(self._node_config(message))
+                link = _Link(name, Channel(adopt(recv_handle(connection))), monotonic())
+                self._links.append(link)
+                self._selector.register(link.channel.socket, selectors.EVENT_READ, link)
+                link.channel.try_send(self._node_config(message))
             case ray_protocol.NodeRejected(name, reason):
-                yield -1, orders.NO_GANG, 0, NodeRefused(f"node {name} {reason}")
+                yield NodeRefused(f"node {name} {reason}")
             case ray_protocol.ScanDone(gpus):
-                self._is_surveyed, self._gpus = True, gpus
+                self._is_scanned, self._gpus = True, gpus
             case ray_protocol.Unreachable(reason):
                 self._selector.unregister(connection)
-                yield -1, orders.NO_GANG, 0, ClusterLost(reason)
+                yield ClusterLost(reason)
 
-    def _hear(self, line: _Line) -> Iterator[News]:
-        line.heard = monotonic()
-        for message in line.channel.drain():
+    def _read_node(self, link: _Link) -> Iterator[NodeEvent]:
+        link.heard = monotonic()
+        received: list[FromNode | None] = link.channel.drain()
+        for message in received:
             match message:
-                case EventBatch(sent, news):
-                    line.lag = min(line.lag, line.heard - sent)
-                    yield from self._unpack(line, news)
+                case EventBatch(sent):
+                    link.lag = min(link.lag, link.heard - sent)
+                    yield from self._unpack(link, message)
                 case Host():
-                    line.node = len(self.hosts)
-                    self._line_to[line.node] = line
+                    link.node = len(self.hosts)
+                    self._link_to[link.node] = link
                     self.hosts.append(message)
-                    yield line.node, orders.NO_GANG, 0, NodeConnected()
+                    yield NodeConnected(link.node)
                 case Failed(reason):
-                    yield -1, orders.NO_GANG, 0, NodeRefused(f"node {line.name} is unfit: {reason}")
-                    yield from self._lose(line)
-        if line.channel.ended:
-            yield from self._lose(line)
+                    yield NodeRefused(f"node {link.name} is unfit: {reason}")
+                    yield from self._lose(link)
+                case None:
+                    pass  # This greeting has shown the relay that the node's process runs.
+        if link.channel.ended:
+            yield from self._lose(link)
 
-    def _unpack(self, line: _Line, news: list[orders.News]) -> Iterator[News]:
-        assert line.node is not None
-        for gang, rank, message in news:
-            if isinstance(message, Coverage):
-                coverage.add_data(self._config, message.data)
+    def _unpack(self, link: _Link, batch: EventBatch) -> Iterator[NodeEvent]:
+        assert link.node is not None
+        for event in batch.events:
+            if isinstance(event, Coverage):
+                coverage.add_data(self._config, event.data)
                 continue
-            if isinstance(message, Raised):  # which rank failed first is judged by our clock
-                message = message._replace(at=message.at + line.lag)
-            yield line.node, gang, rank, message
+            # Which rank failed first is judged by the controller's clock.
+            if isinstance(event, GangEvent) and isinstance(raised := event.message, Raised):
+                event = event._replace(message=raised._replace(at=raised.at + link.lag))
+            yield event._replace(node=link.node)
 
-    def _lose(self, line: _Line) -> Iterator[News]:
-        if line in self._lines:
-            self._hang_up(line)
-            if line.node is not None:
-                yield line.node, orders.NO_GANG, 0, NodeDisconnected()
+    def _lose(self, link: _Link) -> Iterator[NodeEvent]:
+        if link in self._links:
+            self._disconnect(link)
+            if link.node is not None:
+                yield NodeDisconnected(link.node)
 
     def dismiss(self, node: int) -> None:
-        self._hang_up(self._line_to[node])
+        self._disconnect(self._link_to[node])
 
-    def _hang_up(self, line: _Line) -> None:
-        self._lines.remove(line)
-        self._line_to.pop(-1 if line.node is None else line.node, None)
-        self._selector.unregister(line.channel.socket)
-        line.channel.ended = True
+    def _disconnect(self, link: _Link) -> None:
+        self._links.remove(link)
+        self._link_to.pop(-1 if link.node is None else link.node, None)
+        self._selector.unregister(link.channel.socket)
+        link.channel.ended = True
         with contextlib.suppress(OSError):
-            line.channel.socket.shutdown(socket.SHUT_RDWR)  # a conftest file may have forked
-        line.channel.close()
+            link.channel.socket.shutdown(socket.SHUT_RDWR)  # A conftest file may have forked.
+        link.channel.close()
 
     def close(self) -> None:
         relay, self._relay = self._relay, None
         if relay is None:
             return
         try:
-            for line in list(self._lines):
-                self._hang_up(line)
-            if self._is_surveyed:  # it waits for nodes to clean up, and gives their shares back
+            for link in list(self._links):
+                self._disconnect(link)
+            if self._is_scanned:  # The relay lets nodes clean up, and gives their shares back.
                 with contextlib.suppress(OSError, EOFError):
                     relay.connection.send(None)
                     deadline = monotonic() + _TO_CLEAN_UP
@@ -251,7 +262,7 @@ def _inputs(config: pytest.Config) -> Iterator[Input]:
 
 
 def _for_nodes(config: Any, tree: Path, invocation: Invocation) -> tuple[Path, Invocation]:
-    """The folder that workers start in, and arguments that mean the same there."""
+    """Returns the folder that workers start in, and arguments that mean the same there."""
     folder, arguments = config.invocation_params.dir, invocation.arguments
     if not folder.is_relative_to(tree):
         arguments = [

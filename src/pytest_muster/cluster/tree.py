@@ -50,8 +50,8 @@ class RemoteTree:
             tree = str(shutil.copytree(shipped, copy, symlinks=True))
         elif not os.path.isdir(tree):
             raise FileNotFoundError(f"it has no folder {tree}, which is supposed to be shared")
-        self.to_node = Move(node_config.tree, tree, node_config.aliases if shipped else ())
-        self.to_controller = Move(tree, node_config.tree)
+        self.to_node = PathMap(node_config.tree, tree, node_config.aliases if shipped else ())
+        self.to_controller = PathMap(tree, node_config.tree)
         self.folder = Path(self.to_node(node_config.folder))
         self.folder.mkdir(parents=True, exist_ok=True)  # Ray ships no empty folder
         self.origin = self._origin(node_config)
@@ -113,7 +113,7 @@ def other_names(tree: Path, here: Path, environment: Mapping[str, str]) -> list[
     return [name for name in {real, shells} - {str(tree)} if os.path.realpath(name) == real]
 
 
-class Move:
+class PathMap:
     """Rewrites one folder's path into another's, wherever it stands in plain data."""
 
     def __init__(self, old: str, new: str, aliases: Sequence[str] = ()) -> None:

@@ -22,7 +22,7 @@ def is_timing(config: pytest.Config) -> bool:
 
 
 class BenchmarkSender:
-    """A worker's plugin."""
+    """This plugin puts a worker's figures on the test's last report."""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -42,11 +42,18 @@ def _as_data(benchmark: Any) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def receive(config: pytest.Config, report: pytest.TestReport) -> None:
-    for data in vars(report).pop(_ON_REPORT, ()):
-        profile = data["profile"] and SimpleNamespace(stats=data["profile"])
-        fixture = SimpleNamespace(**data, cprofile_stats=profile)
-        kind = sys.modules["pytest_benchmark.stats"].Metadata
-        benchmark = kind(fixture, data["iterations"], data["options"])
-        benchmark.stats.data = data["data"]
-        _session(config).benchmarks.append(benchmark)
+class BenchmarkReceiver:
+    """This plugin hands the figures on a report to the controller's benchmark session."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._session = _session(config)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        for data in vars(report).pop(_ON_REPORT, ()):
+            profile = data["profile"] and SimpleNamespace(stats=data["profile"])
+            fixture = SimpleNamespace(**data, cprofile_stats=profile)
+            kind = sys.modules["pytest_benchmark.stats"].Metadata
+            benchmark = kind(fixture, data["iterations"], data["options"])
+            benchmark.stats.data = data["data"]
+            self._session.benchmarks.append(benchmark)

@@ -59,13 +59,13 @@ def _dependent_files(plugin: Any, items: Sequence[pytest.Item]) -> dict[object, 
     modules = {item.path: getattr(item, "module", None) for item in items}
     # A test that calls `depends` may name any other, and no marker shows that.
     if callers := [path for path, module in modules.items() if _may_call_depends(plugin, module)]:
-        tracked = (each.path for each in items if is_depended_on(each))
+        tracked = (each.path for each in items if _is_tracked(plugin, each))
         return dict.fromkeys((*callers, *tracked), _ACROSS_FILES)
     for item in items:
         if mark := item.get_closest_marker("dependency"):
             files.setdefault(item.path, item.path)
             if mark.kwargs.get("scope") in ("session", "package"):  # Names may stand for any test.
-                tracked = (each.path for each in items if is_depended_on(each))
+                tracked = (each.path for each in items if _is_tracked(plugin, each))
                 return dict.fromkeys(tracked, _ACROSS_FILES)
         elif plugin._automark:
             files.setdefault(item.path, item.path)
@@ -88,10 +88,14 @@ def _across_files(
     return dict.fromkeys([item.path, *named], _ACROSS_FILES) if named else {}
 
 
-def is_depended_on(item: pytest.Item) -> bool:
-    """Whether pytest-dependency keeps this test's result for later tests."""
-    plugin = _dependency_plugin(item.config)
-    return bool(plugin and (plugin._automark or item.get_closest_marker("dependency")))
+def depended_on(config: pytest.Config, items: Sequence[pytest.Item]) -> set[int]:
+    """Returns the tests whose results pytest-dependency keeps for later tests."""
+    plugin = _dependency_plugin(config)
+    return {test for test, item in enumerate(items) if plugin and _is_tracked(plugin, item)}
+
+
+def _is_tracked(plugin: Any, item: pytest.Item) -> bool:
+    return bool(plugin._automark or item.get_closest_marker("dependency"))
 
 
 def recall_results(items: Sequence[pytest.Item | None], passed: Mapping[int, bool]) -> None:

@@ -136,9 +136,6 @@ class Observers:
         self._protocol = manager.subset_hook_caller("pytest_runtest_protocol", others)
         self._interact = manager.subset_hook_caller("pytest_exception_interact", others)
 
-    def __bool__(self) -> bool:
-        return bool(self._plugins)
-
     def around(self, item: pytest.Item, publish: Callable[[], None]) -> None:
         def protocol() -> bool:
             publish()

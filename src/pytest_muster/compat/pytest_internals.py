@@ -30,6 +30,8 @@ _REPORTER_OUTPUT = (
     "pytest_runtestloop", "pytest_sessionfinish", "pytest_warning_recorded",
     "pytest_keyboard_interrupt", "pytest_unconfigure",
 )  # fmt: skip
+_REPEATED = ("nodeid", "location", "keywords")
+_INHERITED = ("_id", *_REPEATED)  # pytest has `_id` from 9.2, and `nodeid` before.
 _REPORTER_PROGRESS = ("pytest_runtest_logstart", "pytest_runtest_logreport")
 
 
@@ -188,6 +190,37 @@ def take_over_progress(config: pytest.Config, reporter: pytest.TerminalReporter)
 
 def count_in_summary(reporter: pytest.TerminalReporter, category: str, report: object) -> None:
     reporter._add_stats(category, [report])
+
+
+def abridge(data: dict[str, Any], first: dict[str, Any] | None) -> dict[str, Any]:
+    """Leave out of a serialized report what the test's first report has said already."""
+    if first is None or any(data.get(name) != first.get(name) for name in _REPEATED):
+        return data
+    return {name: value for name, value in data.items() if name not in _REPEATED}
+
+
+class ReportReader:
+    """Rebuilds the reports that one process has made of one test."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._hook = config.hook.pytest_report_from_serializable
+        modules = (str(each.function.__module__) for each in self._hook.get_hookimpls())
+        self._is_pytests_own = all(module.startswith("_pytest.") for module in modules)
+
+    def __call__(self, sent: list[dict[str, Any]]) -> list[pytest.TestReport]:
+        reports: list[pytest.TestReport] = []
+        for data in sent:
+            if "nodeid" not in data:
+                is_plain = data.get("$report_type") == "TestReport" and data["longrepr"] is None
+                if is_plain and self._is_pytests_own:  # The hook takes a tenth of a quick test.
+                    first = vars(reports[0])
+                    reports.append(report := object.__new__(pytest.TestReport))
+                    vars(report).update({n: first[n] for n in _INHERITED if n in first}, **data)
+                    continue
+                data |= {name: getattr(reports[0], name) for name in _REPEATED}
+            reports.append(self._hook(config=self._config, data=data))
+        return reports
 
 
 def compact(item: Any, reports: Sequence[Any]) -> None:

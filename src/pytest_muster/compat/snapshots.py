@@ -12,13 +12,16 @@ def is_active(config: pytest.Config) -> bool:
     return hasattr(config, "_syrupy")
 
 
+def are_updated(config: pytest.Config) -> bool:
+    return is_active(config) and config.option.update_snapshots
+
+
 def write_queued(config: Any) -> None:
     """Updates are held until the session ends, so a crash would lose those of passed tests."""
-    if is_active(config) and config.option.update_snapshots:
-        # syrupy decides on locking as the session starts, when a forked worker was none yet.
-        if lock := getattr(sys.modules.get("syrupy.utils"), "set_snapshot_file_lock", None):
-            lock(True)
-        config._syrupy.flush_snapshot_write_queue()
+    # syrupy decides on locking as the session starts, when a forked worker was none yet.
+    if lock := getattr(sys.modules.get("syrupy.utils"), "set_snapshot_file_lock", None):
+        lock(True)
+    config._syrupy.flush_snapshot_write_queue()
 
 
 def expect_copies(config: Any) -> None:

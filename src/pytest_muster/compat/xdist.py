@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -80,6 +81,11 @@ class NodeStub:
             self.workerinput[seed] = getattr(config.option, seed)
         self.workerinput |= coverage.worker_input(config)
         self.call("pytest_configure_node")
+
+    def announce(self, items: Sequence[pytest.Item]) -> None:
+        self.call("pytest_testnodeready")
+        if is_implemented(self.config, hook := "pytest_xdist_node_collection_finished"):
+            self.call(hook, ids=[item.nodeid for item in items])
 
     def name_machine(self, name: str) -> None:
         if name:

@@ -42,7 +42,7 @@ class Errors:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            kind: Any = "aftermath" if getattr(report, "is_aftermath", False) else "error"
+            kind: Any = "aftermath" if getattr(report, "is_after_test", False) else "error"
             error = RunNote(kind, report.nodeid or "collection", report.longreprtext)
             record_notes(self._config, [error])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +51,7 @@ class Settings:
     history: location.Location | None
     resume: bool
     cluster: ClusterSettings | None
+    debug: Path | None  # the file for the trace
 
     @property
     def mode(self) -> str:
@@ -103,6 +105,7 @@ class Settings:
             history=history_location(config),
             resume=options.is_set(config, "resume"),
             cluster=cluster,
+            debug=_debug_file(config),
         )
 
 
@@ -113,8 +116,17 @@ def history_location(config: pytest.Config) -> location.Location | None:
     given = options.read(config, "history", location.parse_location, None)
     if isinstance(given, location.Server):
         return replace(given, fallback=default)
-    typed = options.on_command_line(config, "history")
-    return given and (config.invocation_params.dir if typed else config.rootpath) / given
+    return given and _base_folder(config, "history") / given
+
+
+def _debug_file(config: pytest.Config) -> Path | None:
+    given = options.read(config, "debug", lambda text: Path(os.path.expanduser(text)), None)
+    return given and _base_folder(config, "debug") / given
+
+
+def _base_folder(config: pytest.Config, option: str) -> Path:
+    is_typed = options.on_command_line(config, option)
+    return config.invocation_params.dir if is_typed else config.rootpath
 
 
 def _parse_workers(text: str) -> int | None:

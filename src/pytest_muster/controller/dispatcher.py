@@ -1,397 +1,563 @@
-"""The controller's loop: carries out the scheduler's commands, and feeds it what stations say."""
+"""The controller's event loop, which joins the scheduler, the gangs' supervisors and the results.
+
+Every event goes through one queue. A handler may add to the queue, but never runs another event.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, deque
+import gc
+import signal
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from time import sleep
-from typing import Any
 
 import pytest
 
 from pytest_muster.compat import xdist
-from pytest_muster.compat.serialization import Reviver
-from pytest_muster.compat.timeouts import Limit
 from pytest_muster.controller import exits
-from pytest_muster.controller.audience import Audience
-from pytest_muster.controller.gang import Crew, Patience
-from pytest_muster.controller.nodes import Roster
-from pytest_muster.controller.plan import Plan
-from pytest_muster.controller.posts import Post, Posts
-from pytest_muster.controller.reins import Reins
-from pytest_muster.controller.running_test import RunningTest
-from pytest_muster.controller.specs import SpecBuilder
-from pytest_muster.controller.start_policy import StartPolicy
-from pytest_muster.node import orders
-from pytest_muster.node.host import describe
-from pytest_muster.node.transport import (
-    ClusterLost,
-    NodeConnected,
-    NodeDisconnected,
-    NodeRefused,
-    Transport,
+from pytest_muster.controller.debug_trace import DebugTrace
+from pytest_muster.controller.gang import (
+    AllExited,
+    AttemptBegan,
+    AttemptEnded,
+    GangDown,
+    GangSupervisor,
+    NodeGone,
+    RunInterrupted,
+    Scheduled,
+    State,
+    SupervisorInput,
+    TimeLimits,
 )
+from pytest_muster.controller.nodes import NodeTracker
+from pytest_muster.controller.results import Results
+from pytest_muster.controller.running_test import GangMemory, Interruption, RunningTest
+from pytest_muster.controller.specs import SpecBuilder
+from pytest_muster.node.host import describe, gpu_model
+from pytest_muster.node.transport import Transport
 from pytest_muster.protocol import messages
+from pytest_muster.protocol.messages import GangEvent, NodeCommand, StopRun
+from pytest_muster.protocol.spec import ForkFailure, StartRecipe
 from pytest_muster.scheduling import model
 from pytest_muster.scheduling.scheduler import Scheduler
 from pytest_muster.util.clock import monotonic
 
 _TICK = 0.1
 _NAP = 0.01
-_MOST_FALSE_STARTS = 3
+_MOST_STARTUP_FAILURES = 3
+_FREEZE_EVERY = 500  # verdicts
+
+Event = (
+    messages.NodeEvent
+    | model.Event
+    | AttemptBegan
+    | AttemptEnded
+    | Scheduled
+    | GangDown
+    | RunInterrupted
+)
 
 
-class Engine:
+@dataclass(eq=False)
+class _Gang:
+    """The dispatcher's record of a gang, from its start until its nodes have their memory back."""
+
+    number: int
+    shape: model.Shape
+    supervisor: GangSupervisor
+    memory: GangMemory
+    recipe: StartRecipe
+    xdist_nodes: list[xdist.NodeStub]  # one for each rank
+    rank_nodes: list[int]  # the node of each rank
+    node_names: str  # in a cluster
+    gpu_model: str
+    collects_in_part: bool
+    occupied: set[int]  # nodes that still have its processes
+    unfreed: set[int]  # nodes that may still have its GPU memory
+    has_run_a_test: bool = False
+    is_excused: bool = False  # It has said why it exits, so that needs no report.
+    cannot_join: str = ""
+    fork_failures: dict[int, ForkFailure] = field(default_factory=dict)  # by node
+
+    @property
+    def name(self) -> str:
+        return str(self.xdist_nodes[0].gateway.id)
+
+
+class Dispatcher:
+    """Owns the event queue, the gangs, and the decision to stop the run."""
+
     def __init__(
         self,
-        config: pytest.Config,
-        plan: Plan,
-        fleet: Transport,
-        policy: StartPolicy,
+        session: pytest.Session,
+        transport: Transport,
         specs: SpecBuilder,
-        audience: Audience,
+        results: Results,
+        limits: TimeLimits,
         *,
-        patience: Patience,
-        wait_for_nodes: float = 0.0,
-        expects_more: bool = False,
+        is_standalone: bool = False,
+        trace: DebugTrace | None = None,
     ) -> None:
-        capacities = (host.capacity for host in fleet.hosts)
-        self.scheduler = Scheduler(
-            *capacities, expects_more=expects_more, is_slow_to_collect=plan.is_slow_to_collect
-        )
+        """With `is_standalone`, pytest's own loop submits tests one by one and decides to stop."""
+        cluster = results.plan.settings.cluster
+        self.nodes = NodeTracker(transport.hosts, results.plan, cluster.wait if cluster else 0)
+        self.signals: list[str] = []  # A signal handler appends the names.
+        self.stop_request: StopRun | None = None
+        self.is_stopped = False
         self.cannot_start: str | None = None  # what became of the worker that showed this
-        self.roster = Roster(fleet, plan, wait_for_nodes)
-        self.expected_next: int | None = None  # whose fixtures a parked gang should keep
-        self._config = config
-        self._reviver = Reviver(config)
-        self._plan = plan
-        self._fleet = fleet
-        self._policy = policy
+        self.expected_next: int | None = None  # A parked gang keeps this test's fixtures.
+        self._session = session
+        self._transport = transport
         self._specs = specs
-        self._audience = audience
-        self._patience = patience
-        self._posts = Posts()
-        self._events: deque[model.Event] = deque()
-        self._is_handling = False
-        self._false_starts: Counter[int] = Counter()  # in a row, on each node
-        self._last_lost = ""
-        self._next_tick = 0.0
-        self._last_wanted = 0.0
-        self._ended_lately = 0
+        self._results = results
+        self._plan, self._policy, self._terminal = results.plan, results.policy, results.terminal
+        self._limits = limits
+        self._is_standalone = is_standalone
+        self._trace = trace
+        self._scheduler = Scheduler(
+            *(host.capacity for host in transport.hosts),
+            expects_more=is_standalone,
+            is_slow_to_collect=self._plan.is_slow_to_collect,
+        )
+        self._queue: deque[Event] = deque()
+        self._gangs: dict[int, _Gang] = {}
+        self._gangs_on: defaultdict[int, set[_Gang]] = defaultdict(set)  # by node
+        self._startup_failures: Counter[int] = Counter()  # in a row, on each node
+        self._has_seen_signal = False
+        self._next_tick = self._last_wanted = 0.0
+        self._may_nap = False
 
     def submit(self, tasks: list[model.Task]) -> None:
-        self._handle(model.TasksQueued(tasks, monotonic()))
+        if tasks:
+            self._queue.append(model.TasksQueued(tasks, monotonic()))
 
     def stop(self) -> None:
         """Start no further test."""
-        self.roster.stop()
-        self._handle(model.RunStopped(monotonic()))
-
-    def interrupt(self, reason: str) -> None:
-        self.stop()
-        for post in self._posts.at_work():
-            post.crew.interrupt(reason)
+        if not self.is_stopped:
+            self.is_stopped = True
+            self._queue.append(model.RunStopped(monotonic()))
 
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
-        while not until() and (not self.scheduler.is_done or self.roster.is_waiting):
-            self.turn()
+        """Handle events until all work is done, `until` is true, or a second signal has come."""
+        while True:
+            if self.signals and not self._has_seen_signal:
+                self._has_seen_signal = True
+                self._queue.append(RunInterrupted(f"the run received {self.signals[0]}"))
+            self._drain()
+            awaits_nodes = not self.is_stopped and self.nodes.is_waiting(monotonic())
+            if until() or len(self.signals) > 1 or (self._scheduler.is_done and not awaits_nodes):
+                return
+            self._poll()
 
-    def turn(self) -> None:
-        """Wait briefly for news, and act on it."""
-        if self._ended_lately and monotonic() - self._last_wanted > 5 * _NAP:
-            # Every gang has tests in hand. Hearing them in bulk leaves the cores to them.
+    def _poll(self) -> None:
+        if self._may_nap and monotonic() - self._last_wanted > 5 * _NAP:
+            # Every gang has tests in hand. Reading their messages in bulk leaves them the cores.
             sleep(_NAP)
-        self._ended_lately = 0
-        for node, gang, rank, message in self._fleet.poll():
-            if gang == orders.NO_GANG:
-                self._hear_of_node(node, message)
-            elif node in self.roster.living:
-                self._hear_of_gang(self._posts[gang], node, rank, message)
-        now = monotonic()
+        self._may_nap = False
+        for event in self._transport.poll():
+            if not isinstance(event, GangEvent) or event.node in self.nodes.living:
+                self._queue.append(event)
+                self._drain()
+        now, running = monotonic(), [gang for gang in self._gangs.values() if gang.occupied]
         if now >= self._next_tick:
             self._next_tick = now + _TICK
-            self._handle(model.TimePassed(now))
-            if suspects := self.roster.release_suspects():
-                self.submit(suspects)
-            crews = [post.crew for post in self._posts.at_work()]
-            self._audience.tick(now, [crew.execution for crew in crews if crew.execution])
-        for post in self._posts.at_work():
-            post.crew.check_deadline(now)
+            self._queue.append(model.TimePassed(now))
+            self.submit(self.nodes.release_held_back())
+            self._results.tick(now, [g.supervisor.test for g in running if g.supervisor.test])
+        for gang in running:
+            if now >= gang.supervisor.deadline:
+                self._supervise(gang, model.TimePassed(now))
 
-    # News
+    def _drain(self) -> None:
+        while self._queue:
+            event = self._queue.popleft()
+            if self._trace:
+                self._trace.event(event)
+            self._handle(event)
 
-    def _hear_of_gang(self, post: Post, node: int, rank: int, message: object) -> None:
+    def _handle(self, event: Event) -> None:
+        match event:
+            case GangEvent(number, rank, message, node):
+                self._gang_message(self._gangs[number], node, rank, message)
+            case AttemptBegan(number, test):
+                self._attempt_began(self._gangs[number], test)
+            case AttemptEnded(number):
+                self._attempt_ended(self._gangs[number], event)
+            case model.TaskFinished() | model.TasksQueued() | model.TimePassed():
+                self._schedule(event)
+            case model.NodeJoined() | model.NodeLost() | model.RunStopped():
+                self._schedule(event)
+            case model.NextWanted():
+                self._last_wanted = event.at
+                self._schedule(event)
+            case model.Recalled(number):
+                if number in self._gangs:
+                    self._schedule(event)
+            case model.GangEnded(number):
+                del self._gangs[number]
+                self._schedule(event)
+            case Scheduled(number):
+                self._supervise(self._gangs[number], event)
+            case GangDown(number, was_testing):
+                self._gang_down(self._gangs[number], was_testing)
+            case RunInterrupted(reason):
+                self._interrupt(reason)
+            case messages.NodeUsage(node=node):
+                if node in self.nodes.living:
+                    sample = self.nodes.heard_from(event, self._scheduler.pool, monotonic())
+                    self._results.history.record_usage(sample)
+            case messages.NodeConnected(node):
+                host = self._transport.hosts[node]
+                self._terminal.say(f"node {host.name} has joined, with {describe([host])}")
+                self._queue.append(model.NodeJoined(host.capacity, monotonic()))
+                self.submit(self.nodes.add(node, monotonic()))
+            case messages.NodeDisconnected(node):
+                if node in self.nodes.living:
+                    name = self._transport.hosts[node].name
+                    self._terminal.say(f"node {name} is lost; its unfinished tests will run again")
+                    self._lose(node, is_death=True)
+            case messages.NodeRefused(reason):
+                self._report_error("node", exits.WorkerExit(reason, []))
+            case messages.ClusterLost(reason):
+                self.nodes.wait = 0
+                self._terminal.say(reason)
+
+    # Gangs
+
+    def _gang_message(
+        self, gang: _Gang, node: int, rank: int, message: messages.GangMessage
+    ) -> None:
+        is_from_node = (messages.GangExited, messages.GpuMemoryFreed, messages.Output)
+        if gang.supervisor.state is State.LOST and not isinstance(message, is_from_node):
+            return
         match message:
-            case orders.GangExited(fault):
-                post.faults |= {node: fault} if fault else {}
-                self._left(post, node)
-            case orders.GpuMemoryFreed(complaint):
-                if complaint:
-                    self._audience.say(complaint)
-                self._vacated(post, node)
-            case orders.Output(text):
-                self._audience.show_output(text)
-            case _ if post.crew.is_written_off:
-                pass
-            case messages.Phase() | messages.Done():
-                post.crew.hear(rank, message)
-            case orders.TakenBack(count):
-                self._handle(model.Recalled(post.number, count, monotonic()))
+            case (
+                messages.Phase()
+                | messages.Done()
+                | messages.AtTeardown()
+                | messages.Raised()
+                | messages.InterruptAck()
+                | messages.Blocked()
+                | messages.Loading()
+                | messages.AllGather()
+                | messages.Sampled()
+                | messages.ExitEvidence()
+                | messages.RankExited()
+            ):
+                self._supervise(gang, message, rank)
+            case messages.Loaded():
+                pass  # The early worker has been sent its spec already.
+            case messages.Ready(unexpected):
+                gang.xdist_nodes[rank].announce(self._plan.items)
+                if rank == 0:
+                    self._results.add_unexpected_tests(unexpected)
+                self._stop_if_due()
+                self._supervise(gang, message, rank)
+            case messages.Finished():
+                self._results.publisher.warnings(message.warnings)
+                self._supervise(gang, message, rank)
+            case StopRun(kind, reason):
+                if kind == "fail":
+                    self._session.shouldfail = reason
+                else:
+                    self.stop_request = self.stop_request or message
+                self._supervise(gang, message, rank)
+                self._stop_if_due()
+            case messages.Recorded():
+                if rank == 0:
+                    self._results.publisher.recorded(message)
             case messages.StaleModules(found, imports):
-                post.excused = True
-                self._policy.avoid_stale(post.recipe, post.start.demand.shape, found, imports)
-            case messages.CannotJoin(reason):
-                post.cannot_join = post.cannot_join or f"rank {rank}: {reason}"
-            case messages.OtherTests() if not self._fleet.hosts[node].name:
-                # One library's import may have added to another's registry before its time.
-                post.excused = True
-                self._policy.go_cold("a worker that had its libraries ready collected other tests")
+                gang.is_excused = True
+                self._policy.avoid_stale(gang.recipe, gang.shape, found, imports)
             case messages.OtherTests():
-                self._dismiss(node, exits.other_tests(self._fleet.hosts[node].name, message))
-            case messages.StopRun():
-                if message.in_test:
-                    post.crew.withdraw()
-                self._audience.worker_said(message)
-            case messages.Recorded() | messages.Ready() | messages.Finished():
-                if isinstance(message, messages.Ready):
-                    self._announce(post.views[rank])
-                if rank == 0 or isinstance(message, messages.Finished):
-                    self._audience.worker_said(message)
-                post.crew.hear(rank, message)
-            case _:
-                post.crew.hear(rank, message)
+                if name := self._transport.hosts[node].name:
+                    self._dismiss(node, exits.other_tests(name, message))
+                else:  # One library's import may have added to another's registry too soon.
+                    gang.is_excused = True
+                    self._policy.go_cold("a worker with preloaded libraries collected other tests")
+            case messages.CannotJoin(reason):
+                gang.cannot_join = gang.cannot_join or f"rank {rank}: {reason}"
+            case messages.TakenBack(count):
+                self._queue.append(model.Recalled(gang.number, count, monotonic()))
+            case messages.Output(text):
+                self._terminal.show_output(text)
+            case messages.GangExited(fork_failure):
+                self._gang_exited(gang, node, fork_failure)
+            case messages.GpuMemoryFreed(complaint):
+                if complaint:
+                    self._terminal.say(complaint)
+                self._gangs_on[node].discard(gang)
+                if gang.unfreed == {node}:
+                    self._queue.append(model.GangEnded(gang.number, monotonic()))
+                gang.unfreed.discard(node)
 
-    def _announce(self, view: xdist.NodeStub) -> None:
-        view.call("pytest_testnodeready")
-        if xdist.is_implemented(self._config, "pytest_xdist_node_collection_finished"):
-            ids = [item.nodeid for item in self._plan.items]
-            view.call("pytest_xdist_node_collection_finished", ids=ids)
+    def _supervise(self, gang: _Gang, event: SupervisorInput, rank: int = 0) -> None:
+        for output in gang.supervisor.handle(event, monotonic(), rank):
+            if isinstance(output, (AttemptBegan, AttemptEnded, model.NextWanted, GangDown)):
+                self._queue.append(output)
+            else:
+                self._send(gang, output)
+        if self._trace:
+            self._trace.state(gang.number, gang.supervisor.state)
 
-    def _hear_of_node(self, node: int, message: object) -> None:
-        match message:
-            case orders.NodeUsage() if node in self.roster.living:
-                self.roster.heard_from(node)
-                self._audience.measured(self.roster.reading(node, message, self.scheduler.pool))
-            case NodeConnected():
-                host = self._fleet.hosts[node]
-                self._audience.say(f"node {host.name} has joined, with {describe([host])}")
-                self._handle(model.NodeJoined(host.capacity, monotonic()))
-                self.submit(self.roster.add(node))
-            case NodeDisconnected() if node in self.roster.living:
-                name = self._fleet.hosts[node].name
-                self._audience.say(f"node {name} is lost; its unfinished tests will run again")
-                self._lose(node, is_death=True)
-            case NodeRefused(reason):
-                self._audience.worker_failed("node", reason, [])
-            case ClusterLost(reason):
-                self.roster.wait = 0
-                self._audience.say(reason)
+    def _send(self, gang: _Gang, command: NodeCommand, node: int | None = None) -> None:
+        """Without `node`, the command goes to the node of its rank, or else to all the gang's."""
+        if self._trace:
+            self._trace.command(gang.number, command)
+        if isinstance(command, (messages.Send, messages.SendSignal)):
+            node = gang.rank_nodes[command.rank]
+        for each in set(gang.rank_nodes) if node is None else (node,):
+            self._transport.send(each, gang.number, command)
+
+    def _attempt_began(self, gang: _Gang, test: RunningTest) -> None:
+        test.worker, test.nodes, test.gpu_model = gang.name, gang.node_names, gang.gpu_model
+        for node in gang.occupied:
+            test.shared |= len(self._gangs_on[node]) > 1
+            if not gang.has_run_a_test:
+                self._startup_failures[node] = 0
+        gang.has_run_a_test = True
+
+    def _attempt_ended(self, gang: _Gang, event: AttemptEnded) -> None:
+        test, results = event.test, self._results
+        self._may_nap |= not gang.shape.backend
+        if self.signals:
+            _excuse_if_preempted(test, self.signals)
+        # xdist could not send on a report that refers to one of our node stubs.
+        origin = None if self._is_standalone else gang.xdist_nodes[0]
+        if again := results.add_attempt(test, origin, gang.recipe, may_retry=not self.is_stopped):
+            self.submit([again])
+        # The stop goes into the queue first, so that the scheduler hands out nothing more.
+        self._stop_if_due()
+        reports = test.ranks[0].reports
+        duration, setup = sum([r.duration for r in reports]), reports[0].duration if reports else 0
+        gpu_peak, retained = gang.memory.update(test)
+        self._queue.append(
+            model.TaskFinished(
+                gang.number, duration, setup, gpu_peak, retained, event.retire, monotonic()
+            )
+        )
+        if event.awaits_scheduler:
+            self._queue.append(Scheduled(gang.number))
+        if len(results.awaited) % _FREEZE_EVERY == 1 and not self._is_standalone:
+            # pytest keeps every report, and each full collection would go through them all again.
+            gc.collect(1)
+            gc.freeze()
+
+    def _stop_if_due(self) -> None:
+        session = self._session
+        if self.stop_request or (
+            (session.shouldfail or session.shouldstop) and not self._is_standalone
+        ):
+            self.stop()
+
+    def _interrupt(self, reason: str) -> None:
+        self.stop_request = StopRun("interrupt", reason)
+        self._terminal.say(f"{reason}; stopping tests, which a second signal kills at once")
+        self.stop()
+        for gang in self._gangs.values():
+            if gang.occupied:
+                self._supervise(gang, RunInterrupted(f"Interrupted: {reason}"))
 
     # The scheduler
 
-    def _handle(self, event: model.Event) -> None:
-        self._events.append(event)
-        if self._is_handling:
-            return
-        self._is_handling = True
-        try:
-            while self._events:
-                for command in self.scheduler.handle(self._events.popleft()):
-                    self._carry_out(command)
-        finally:
-            self._is_handling = False
+    def _schedule(self, event: model.Event) -> None:
+        for command in self._scheduler.handle(event):
+            if self._trace:
+                self._trace.decision(command)
+            self._execute(command)
 
-    def _carry_out(self, command: model.Command) -> None:
+    def _execute(self, command: model.Command) -> None:
         match command:
+            case model.Give(number):
+                if (gang := self._gangs[number]).occupied:
+                    self._supervise(gang, command)
+            case model.Park(number):
+                hint = 0 if self.expected_next is None else 1 + self.expected_next
+                self._execute(model.Give(number, (messages.PARK - hint,)))
+            case model.Finish(number, holds_too_much):
+                if (gang := self._gangs[number]).occupied:
+                    if holds_too_much:
+                        self._terminal.say(self._describe_retirement(gang))
+                    self._supervise(gang, command)
+            case model.Recall(number):
+                # A gang with a back end would not have all its ranks reached in time.
+                if (gang := self._gangs[number]).occupied and not gang.shape.backend:
+                    self._send(gang, messages.TakeBack())
+                else:
+                    self._queue.append(model.Recalled(number, 0, monotonic()))
             case model.StartGang():
                 self._start(command)
             case model.Suspected(task):
-                left = len(self.roster.living)
-                if again := self._audience.test_lost(task, self._last_lost, left):
-                    self.roster.detain(again)
+                self._blame_for_lost_node(task)
             case model.Unplaceable(tasks):
-                self._strand(tasks)
-            case _ if self._posts[command.gang].occupied:
-                self._command(self._posts[command.gang], command)
-            case model.Recall(number):  # it is gone, and its memory is not yet back
-                self._handle(model.Recalled(number, 0, monotonic()))
-
-    def _command(self, post: Post, command: model.Command) -> None:
-        match command:
-            case model.Give(_, tests):
-                post.first_test = tests[0] if post.first_test is None else post.first_test
-                post.crew.give(tests)
-            case model.Recall(number) if post.start.demand.shape.backend:
-                # Its ranks would not all be reached before they take a ticket.
-                self._handle(model.Recalled(number, 0, monotonic()))
-            case model.Recall():
-                post.crew.reins.order(orders.TakeBack())
-            case model.Park():
-                hint = self.expected_next
-                post.crew.give((messages.PARK - (0 if hint is None else 1 + hint),))
-            case model.Finish(_, holds_too_much):
-                if holds_too_much:
-                    self._audience.say(exits.retirement(post, self._plan.items))
-                post.crew.finish()
+                was_waiting = self.nodes.awaits_a_node(now := monotonic())
+                self.submit(self.nodes.refit(tasks, now))
+                if self.nodes.awaits_a_node(now) and not was_waiting and not self.is_stopped:
+                    test = self._plan.items[self.nodes.unplaceable[0].test].nodeid
+                    wait = f"waiting {self.nodes.wait:g} s for one"
+                    self._terminal.say(f"no node that is left can run {test}; {wait}")
 
     def _start(self, start: model.StartGang) -> None:
-        shape, nodes = start.demand.shape, [placement.node for placement in start.placements]
+        shape, nodes = start.demand.shape, [each.node for each in start.placements]
+        hosts = [self._transport.hosts[node] for node in nodes]
         recipe = self._policy.recipe_for(shape)
-        specs, views = self._specs.assign(start, recipe)
-        ranks = {node: each.site.ranks for node, each in zip(nodes, specs, strict=True)}
-        names = ", ".join(self._fleet.hosts[node].name for node in nodes)
-        reins = Reins(self._fleet, start.gang, ranks)
-        crew = Crew(reins, views[0].gateway.id, names, bool(shape.backend), self, self._patience)
-        views[0].name_machine(names)
-        held = [model.Retained()] * shape.ranks
-        post = Post(start, crew, recipe, views, held, {*nodes}, {*nodes})
-        post.collects_in_part = specs[0].files is not None
-        self._posts.add(post)
-        for node, spec in zip(nodes, specs, strict=True):
-            self._fleet.obey(node, start.gang, orders.StartRanks(recipe, spec))
-
-    def _strand(self, tasks: list[model.Task]) -> None:
-        was_waiting = self.roster.awaits_a_node
-        if fitted := self.roster.refit(tasks):
-            self.submit(fitted)
-        if self.roster.awaits_a_node and not was_waiting:
-            test, wait = self._plan.items[self.roster.stranded[0].test].nodeid, self.roster.wait
-            self._audience.say(f"no node that is left can run {test}; waiting {wait:g} s for one")
-
-    # What crews tell
-
-    def limit(self, test: int) -> Limit:
-        return self._plan.limit(test)
-
-    def revive(self, data: dict[str, Any], earlier: list[pytest.TestReport]) -> pytest.TestReport:
-        return self._reviver(data, earlier)
-
-    def test_began(self, crew: Crew, execution: RunningTest) -> None:
-        for node in crew.reins.ranks:
-            if execution.test == self._posts[crew.reins.gang].first_test:
-                self._false_starts[node] = 0
-            execution.shared |= self._posts.is_crowded(node)
-        self._audience.test_began(execution)
-
-    def next_wanted(self, crew: Crew, test: int) -> None:
-        self._last_wanted = now = monotonic()
-        self._handle(model.NextWanted(crew.reins.gang, test, now))
-
-    def test_ended(self, crew: Crew, execution: RunningTest, retire: bool) -> None:
-        post = self._posts[crew.reins.gang]
-        self._ended_lately += not post.start.demand.shape.backend
-        finished = post.account_for(
-            execution, self._fleet.hosts[post.start.placements[0].node], retire
+        specs, xdist_nodes = self._specs.build(start, recipe)
+        gang = self._gangs[start.gang] = _Gang(
+            number=start.gang,
+            shape=shape,
+            supervisor=GangSupervisor(
+                start.gang, shape, self._plan.limits, self._limits, monotonic()
+            ),
+            memory=GangMemory(shape, hosts[0].capacity.gpus),
+            recipe=recipe,
+            xdist_nodes=xdist_nodes,
+            rank_nodes=[each.node for each in start.placements for _ in range(each.ranks)],
+            node_names=", ".join(host.name for host in hosts),
+            gpu_model=gpu_model(hosts[:1]),
+            collects_in_part=specs[0].files is not None,
+            occupied=set(nodes),
+            unfreed=set(nodes),
         )
-        if stale := [each for run in execution.ranks if run.done for each in run.done.stale or ()]:
-            self._policy.avoid_stale(post.recipe, post.start.demand.shape, stale)
-        # The audience first: it may stop the run, and then nothing more should be handed out.
-        self._audience.test_ended(execution, post.views, post.recipe)
-        self._handle(finished)
+        xdist_nodes[0].name_machine(gang.node_names)
+        for node, spec in zip(nodes, specs, strict=True):
+            for other in self._gangs_on[node]:
+                if other.supervisor.test:
+                    other.supervisor.test.shared = True
+            self._gangs_on[node].add(gang)
+            self._send(gang, messages.StartRanks(recipe, spec), node)
 
-    # Ends
+    def _describe_retirement(self, gang: _Gang) -> str:
+        assert gang.supervisor.last_test is not None
+        title = exits.worker_title(gang.name, gang.node_names)
+        test = self._plan.items[gang.supervisor.last_test]
+        return exits.retirement(title, gang.memory.total(), test)
 
-    def _left(self, post: Post, node: int) -> None:
-        crew = post.crew
-        if post.occupied != {node}:
-            post.occupied.discard(node)
-            if node in post.faults:
-                crew.kill()  # its ranks elsewhere would wait
+    # Exits
+
+    def _gang_exited(self, gang: _Gang, node: int, fork_failure: ForkFailure | None) -> None:
+        gang.occupied.discard(node)
+        if fork_failure:
+            gang.fork_failures[node] = fork_failure
+        if not gang.occupied:
+            self._supervise(gang, AllExited())
+        elif fork_failure:  # Its ranks on other nodes would wait for these.
+            self._supervise(gang, messages.Kill())
+
+    def _gang_down(self, gang: _Gang, was_testing: bool) -> None:
+        supervisor = gang.supervisor
+        for rank in sorted(supervisor.ready):
+            finished = supervisor.finished.get(rank)
+            error = None if finished else "the worker died"
+            gang.xdist_nodes[rank].ended(finished and finished.output, error)
+        if not (was_testing or gang.is_excused):
+            title = exits.worker_title(gang.name, gang.node_names)
+            if worker_exit := exits.describe(supervisor, title, self._plan.items):
+                self._unexpected_exit(gang, worker_exit)
+        self._send(gang, messages.AwaitGpuMemory(gang.memory.gpu_peak))
+
+    def _unexpected_exit(self, gang: _Gang, worker_exit: exits.WorkerExit) -> None:
+        node, overdue = gang.rank_nodes[worker_exit.rank], gang.supervisor.overdue
+        if worker_exit.is_harmless:
+            self._terminal.say(worker_exit.text)
             return
-        was_testing = crew.execution is not None
-        crew.gone()
-        post.occupied.clear()
-        ending = None if was_testing or post.excused else exits.describe(crew, self._plan.items)
-        for rank in sorted(crew.ready):
-            finished = crew.finished.get(rank)
-            post.views[rank].ended(
-                finished and finished.output, None if finished else "the worker died"
-            )
-        if ending:
-            self._deal_with(post, ending)
-        crew.reins.order(orders.AwaitGpuMemory(post.gpu_peak))
-
-    def _vacated(self, post: Post, node: int) -> None:
-        if self._posts.vacate(post, node):
-            self._handle(model.GangEnded(post.number, monotonic()))
-
-    def _deal_with(self, post: Post, ending: exits.WorkerExit) -> None:
-        node = post.crew.reins.node_of(ending.rank)
-        if ending.is_harmless:
-            self._audience.say(ending.text)
-            return
-        for node, fault in post.faults.items():
-            if self._policy.recover(post.recipe, fault):
+        for node, failure in gang.fork_failures.items():
+            if self._policy.recover(gang.recipe, failure):
                 return
-            ending = exits.never_forked(self._fleet.hosts[node].name, fault)
-        if post.crew.last_test is not None:
-            self._audience.worker_failed(
-                post.crew.name, ending.headline, ending.evidence, after_test=True
-            )
-            return
-        if post.collects_in_part and not (post.faults or post.cannot_join or post.crew.overdue):
+            worker_exit = exits.never_forked(self._transport.hosts[node].name, failure)
+        given = self._scheduler.gangs[gang.number].given
+        # A node that cannot load a conftest file would otherwise fail one test after another.
+        has_spare_node = len(self.nodes.living) > 1
+        is_the_nodes_fault = gang.fork_failures or (worker_exit.is_usage_error and has_spare_node)
+        if gang.has_run_a_test:
+            # After a signal, the exit is not held against a run that resumes this one.
+            self._report_error(gang.name, worker_exit, is_after_test=not self.signals)
+        elif gang.collects_in_part and not (gang.fork_failures or gang.cannot_join or overdue):
             self._plan.may_collect_in_part = False  # A hook may insist on seeing every test.
-            return
-        has_work = bool(self.scheduler.gangs[post.number].given)
-        # Else a node that cannot load a conftest file would fail one test after another.
-        is_the_nodes_fault = post.faults or (ending.is_usage_error and len(self.roster.living) > 1)
-        if post.start.demand.shape.backend and has_work and not is_the_nodes_fault:
-            # Ranks that cannot find each other are one test's failure, and others may fare better.
-            assert post.first_test is not None
-            reason = f"the ranks could not start: {post.cannot_join or ending.text}"
-            self._handle(model.TaskFinished(post.number, retire=True, at=monotonic()))
-            self._audience.test_failed_to_start(post.first_test, reason)
-        elif self._fleet.hosts[node].name:
-            self._false_start_on_node(post, node, ending)
+        elif gang.shape.backend and given and not is_the_nodes_fault:
+            # Ranks that cannot find each other are one test's failure. Others may fare better.
+            reason = f"the ranks could not start: {gang.cannot_join or worker_exit.text}"
+            self._results.fail_before_setup(given[0].test, reason)
+            self._stop_if_due()
+            self._queue.append(model.TaskFinished(gang.number, retire=True, at=monotonic()))
+        elif self._transport.hosts[node].name:
+            self._startup_failed_on_node(gang, node, worker_exit)
         else:
-            self._false_start_here(post, ending)
+            self._startup_failed_here(gang, worker_exit)
 
-    def _false_start_here(self, post: Post, ending: exits.WorkerExit) -> None:
-        """No test has failed, so nothing is reported: tests run in another worker, or here."""
-        is_warm = bool(post.recipe.libraries.imports or post.recipe.learned)
-        if is_warm and not post.crew.overdue:
-            self._policy.go_cold(ending.headline)
+    def _startup_failed_here(self, gang: _Gang, worker_exit: exits.WorkerExit) -> None:
+        """No test has failed, so nothing is reported. Tests run in another worker, or here."""
+        has_hung = bool(gang.supervisor.overdue)
+        if (gang.recipe.libraries.imports or gang.recipe.learned) and not has_hung:
+            self._policy.go_cold(worker_exit.headline)
             return
-        self._false_starts[0] += 1
-        if post.crew.overdue or self._false_starts[0] >= _MOST_FALSE_STARTS:
-            self._give_up_on_workers(ending)
-        elif self._false_starts[0] == 1:
-            self._audience.say(f"{ending.headline}; starting another")
+        self._startup_failures[0] += 1
+        if has_hung or self._startup_failures[0] >= _MOST_STARTUP_FAILURES:
+            self._give_up_on_workers(worker_exit)
+        elif self._startup_failures[0] == 1:
+            self._terminal.say(f"{worker_exit.headline}; starting another")
 
-    def _false_start_on_node(self, post: Post, node: int, ending: exits.WorkerExit) -> None:
-        self._false_starts[node] += 1
-        if self._false_starts[node] == 1:
-            self._audience.worker_failed(post.crew.name, ending.headline, ending.evidence)
-        elif self._false_starts[node] >= _MOST_FALSE_STARTS and node in self.roster.living:
-            self._dismiss(node, ending, is_reported=True)
+    def _startup_failed_on_node(
+        self, gang: _Gang, node: int, worker_exit: exits.WorkerExit
+    ) -> None:
+        self._startup_failures[node] += 1
+        if self._startup_failures[node] == 1:
+            self._report_error(gang.name, worker_exit)
+        elif self._startup_failures[node] >= _MOST_STARTUP_FAILURES and node in self.nodes.living:
+            self._dismiss(node, worker_exit, is_reported=True)
 
-    def _give_up_on_workers(self, ending: exits.WorkerExit) -> None:
+    def _give_up_on_workers(self, worker_exit: exits.WorkerExit) -> None:
         """Tests that are running go on to their end."""
-        self.cannot_start = self.cannot_start or ending.text
+        self.cannot_start = self.cannot_start or worker_exit.text
         self.stop()
-        for post in self._posts.at_work():
-            if not post.crew.is_ready:
-                post.crew.interrupt("")
+        for gang in self._gangs.values():
+            if gang.occupied and not gang.supervisor.is_ready:
+                self._supervise(gang, RunInterrupted(""))
 
-    def _dismiss(self, node: int, ending: exits.WorkerExit, is_reported: bool = False) -> None:
+    def _report_error(
+        self, name: str, worker_exit: exits.WorkerExit, *, is_after_test: bool = False
+    ) -> None:
+        headline, evidence = worker_exit.headline, worker_exit.evidence
+        self._results.add_worker_error(name, headline, evidence, is_after_test=is_after_test)
+        self._stop_if_due()
+
+    # Nodes
+
+    def _dismiss(self, node: int, cause: exits.WorkerExit, is_reported: bool = False) -> None:
         """No worker can run a test on this node."""
-        if len(self.roster.living) == 1:
-            self._give_up_on_workers(ending)
+        if len(self.nodes.living) == 1:
+            self._give_up_on_workers(cause)
             return
         if not is_reported:
-            self._audience.worker_failed("node", ending.headline, ending.evidence)
-        self._audience.say(f"going on without node {self._fleet.hosts[node].name}")
-        self._fleet.dismiss(node)
+            self._report_error("node", cause)
+        self._terminal.say(f"going on without node {self._transport.hosts[node].name}")
+        self._transport.dismiss(node)
         self._lose(node, is_death=False)
 
     def _lose(self, node: int, *, is_death: bool) -> None:
-        posts, self._last_lost = self._posts.on(node), self._fleet.hosts[node].name
-        self.roster.remove(node)
-        for post in posts:
-            post.excused = True
-            post.crew.write_off()
-        self._handle(model.NodeLost(node, is_death, monotonic()))
-        for post in posts:
-            if node in post.occupied:
-                self._left(post, node)
-            self._vacated(post, node)
+        self.nodes.remove(node, monotonic())
+        self._queue.append(model.NodeLost(node, is_death, monotonic()))
+        for gang in self._gangs_on[node]:
+            self._supervise(gang, NodeGone())
+            # These stand in for the last events that the node would have sent.
+            if node in gang.occupied:
+                self._queue.append(GangEvent(gang.number, 0, messages.GangExited(), node))
+            self._queue.append(GangEvent(gang.number, 0, messages.GpuMemoryFreed(), node))
+
+    def _blame_for_lost_node(self, task: model.Task) -> None:
+        if reason := self.nodes.suspect(task):
+            self._results.fail_as_crashed(task.test, reason)
+            self._stop_if_due()
+        else:
+            detail = f"node {self.nodes.last_lost} died; it will run again, alone"
+            self._terminal.retry(0, self._plan.items[task.test].nodeid, detail)
+
+
+def _excuse_if_preempted(test: RunningTest, signals: list[str]) -> None:
+    """Slurm and systemd signal every process of a job. A worker that dies of it has not crashed."""
+    deaths = {-signal.Signals[name] for name in signals}
+    killed = next((state for state in test.ranks if state.exit_code in deaths), None)
+    if killed and not test.interruption:
+        reason = f"Interrupted: the run received {signals[0]}"
+        locations = {state.rank: "" for state in test.ranks}
+        test.interruption = Interruption("signal", reason, killed.phase, locations)

@@ -1,4 +1,4 @@
-"""The text of failures that the controller reports, or adds to."""
+"""Formats the stacks and output that the controller adds to a failure."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class _Crash(SimpleNamespace):
 
 
 def by_text(texts: Mapping[int, str]) -> list[tuple[str, str]]:
-    """Each distinct text with the ranks that have it."""
+    """Returns each distinct text with the ranks that have it."""
     owners: dict[str, list[int]] = {}
     for rank, text in texts.items():
         if text:
@@ -61,7 +61,7 @@ def by_text(texts: Mapping[int, str]) -> list[tuple[str, str]]:
 
 
 def tidy_stacks(dump: str) -> str:
-    """faulthandler's output without pytest's frames, or the addresses that make ranks differ."""
+    """Remove pytest's frames from faulthandler's output, and the addresses that differ by rank."""
     blocks = []
     for block in re.split(r"\n\n|\n(?=Thread 0x|Current thread 0x)", dump.strip()):
         lines = block.splitlines()
@@ -71,7 +71,7 @@ def tidy_stacks(dump: str) -> str:
             # What lies outside the innermost of pytest's frames is only its machinery.
             frames = list(itertools.dropwhile(_is_ours, lines[1:]))
             frames = list(itertools.takewhile(lambda line: not _is_ours(line), frames))
-            if "_look_out" in block or not (frames := frames or lines[1:9]):
+            if "_watchdog" in block or not (frames := frames or lines[1:9]):
                 continue
             lines = [f"Thread{heading['name'] or ''} (most recent call first):", *frames]
         blocks.append("\n".join(lines))

@@ -1,4 +1,4 @@
-"""What to make of a gang's end, where no test's verdict explains it."""
+"""Describes a gang's exit, where no test's verdict explains it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import pytest
 
 from pytest_muster.controller.evidence import last_lines, tidy_stacks
-from pytest_muster.controller.gang import Crew
-from pytest_muster.controller.posts import Post
+from pytest_muster.controller.gang import GangSupervisor
 from pytest_muster.processes.tree import describe_exit
 from pytest_muster.protocol.messages import OtherTests
 from pytest_muster.protocol.spec import ForkFailure
+from pytest_muster.scheduling.model import Retained
 from pytest_muster.util.sizes import format_size
 
 _TESTS_SHOWN = 10
@@ -22,52 +22,54 @@ class WorkerExit(NamedTuple):
     headline: str
     evidence: list[tuple[str, str]]
     is_harmless: bool = False
-    rank: int = 0  # the first to go
-    is_usage_error: bool = False  # pytest's word for a conftest file that does not load, too
+    rank: int = 0  # the first to exit
+    is_usage_error: bool = False  # pytest exits so for a conftest file that does not load, too.
 
     @property
     def text(self) -> str:
         return "\n".join([self.headline, *(text for _, text in self.evidence)])
 
 
-def describe(crew: Crew, items: Sequence[pytest.Item]) -> WorkerExit | None:
-    """None for an orderly end."""
-    if crew.troubled:
+def worker_title(name: str, nodes: str) -> str:
+    return f"worker {name} on {nodes}" if nodes else f"worker {name}"
+
+
+def describe(gang: GangSupervisor, title: str, items: Sequence[pytest.Item]) -> WorkerExit | None:
+    """Returns None for an orderly exit."""
+    if gang.exit_is_explained:
         return None
-    codes = crew.exit_codes
-    unwell = (rank for rank in codes if codes[rank] or rank not in crew.finished)
-    rank = next(unwell, None if codes else 0)
-    after = "" if crew.last_test is None else f", after {items[crew.last_test].nodeid}"
-    if errors := [each.error for each in crew.finished.values() if each.error]:
-        return WorkerExit(f"{crew.title} failed to end its session{after}", [("error", errors[0])])
+    codes = gang.exit_codes
+    failed = (rank for rank in codes if codes[rank] or rank not in gang.finished)
+    rank = next(failed, None if codes else 0)
+    after = "" if gang.last_test is None else f", after {items[gang.last_test].nodeid}"
+    if errors := [each.error for each in gang.finished.values() if each.error]:
+        return WorkerExit(f"{title} failed to end its session{after}", [("error", errors[0])])
     if rank is None:
         return None
-    who = f"rank {rank} of {crew.title}" if crew.size > 1 else crew.title
-    evidence = [("stacks", tidy_stacks(crew.remains[rank].stacks))]
-    if crew.overdue == "exit" and len(crew.finished) == crew.size:
-        causes = crew.finished[rank].threads or ["an exit handler"]
+    who = f"rank {rank} of {title}" if gang.size > 1 else title
+    evidence = [("stacks", tidy_stacks(gang.evidence[rank].stacks))]
+    if gang.overdue == "exit" and len(gang.finished) == gang.size:
+        causes = gang.finished[rank].threads or ["an exit handler"]
         headline = f"{who} was killed at its exit: it still waited for {' and '.join(causes)}"
         return WorkerExit(headline, evidence, is_harmless=True)
-    evidence.append(("last output", last_lines(crew.remains[rank].output)))
-    when = "at shutdown" if crew.told_to_finish or crew.finished else "between tests"
-    deed = "hung" if crew.overdue or rank not in codes else describe_exit(codes[rank])
-    headline = f"{who} {deed} {when if crew.is_ready else 'while starting'}{after}"
+    evidence.append(("last output", last_lines(gang.evidence[rank].output)))
+    when = "at shutdown" if gang.is_retiring or gang.finished else "between tests"
+    how = "hung" if gang.overdue or rank not in codes else describe_exit(codes[rank])
+    headline = f"{who} {how} {when if gang.is_ready else 'while starting'}{after}"
     is_usage_error = codes.get(rank) == pytest.ExitCode.USAGE_ERROR
     return WorkerExit(headline, evidence, rank=rank, is_usage_error=is_usage_error)
 
 
-def retirement(post: Post, items: Sequence[pytest.Item]) -> str:
-    held, test = post.total_held(), post.crew.last_test
-    assert test is not None
-    amount = f"{format_size(held.memory)} of RAM"
-    if held.surplus_gpu_memory:
-        amount = f"{format_size(held.gpu_memory)} on a GPU, its child processes included"
-    return f"replaced {post.crew.title}: after {items[test].nodeid} it still held {amount}"
+def retirement(title: str, retained: Retained, last_test: pytest.Item) -> str:
+    amount = f"{format_size(retained.memory)} of RAM"
+    if retained.surplus_gpu_memory:
+        amount = f"{format_size(retained.gpu_memory)} on a GPU, its child processes included"
+    return f"replaced {title}: after {last_test.nodeid} it still held {amount}"
 
 
-def never_forked(node: str, fault: ForkFailure) -> WorkerExit:
-    where = f" on {node}" if node else ""
-    return WorkerExit(f"the process that starts workers{where} has failed", [("output", fault.log)])
+def never_forked(node: str, failure: ForkFailure) -> WorkerExit:
+    headline = f"the process that starts workers{f' on {node}' if node else ''} has failed"
+    return WorkerExit(headline, [("output", failure.log)])
 
 
 def other_tests(node: str, found: OtherTests) -> WorkerExit:

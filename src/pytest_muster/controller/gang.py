@@ -1,416 +1,482 @@
-"""Supervises one gang: follows its messages, keeps its deadlines and stops its ranks."""
+"""The supervisor of one gang. It decides when a test has timed out or stalled, and whom to kill.
+
+Like the scheduler, it does no I/O and reads no clock: events and the time go in, and commands for
+the gang's nodes and events for the dispatcher come out.
+"""
 
 from __future__ import annotations
 
+import enum
 import math
 import signal
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
-
-import pytest
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from pytest_muster.compat.timeouts import Limit
-from pytest_muster.controller.reins import Reins
-from pytest_muster.controller.running_test import Interruption, RankState, RunningTest, worker_title
+from pytest_muster.controller.running_test import Interruption, RankState, RunningTest
 from pytest_muster.frameworks.backends.base import in_step
-from pytest_muster.node import orders
-from pytest_muster.processes.reaper import Exited
 from pytest_muster.protocol import messages
-from pytest_muster.protocol.messages import FINISH, Interrupt, NextAction, Reply
-from pytest_muster.util.clock import monotonic
-from pytest_muster.worker.connection import SIGNAL
-
-# Seconds allowed for each step that has no limit of the user's.
-_TO_ANSWER_AN_ALARM = 2.0
-_TO_MAKE_WAY = 0.25  # once another rank has failed
-_TO_TEAR_DOWN_AFTER_TROUBLE = 10.0
-_TO_END_THE_SESSION = 120.0
-_TO_EXIT = 3.0
-_FOR_EXIT_HANDLERS = 30.0  # They may be saving what tests have made.
-_TO_WRITE_STACKS = 0.5
-_TO_DIE = 15.0
+from pytest_muster.protocol.messages import FINISH, SIGNAL, Interrupt, NextAction, Reply
+from pytest_muster.scheduling import model
 
 
-class Patience(NamedTuple):
-    """In seconds."""
-
-    to_start: float  # which includes waiting for a template, and for other ranks
-    to_load: float  # for a lone worker, from its fork until it has collected
-
-
-class Listener(Protocol):
-    def limit(self, test: int) -> Limit: ...
-    def revive(
-        self, data: dict[str, Any], earlier: list[pytest.TestReport]
-    ) -> pytest.TestReport: ...
-    def test_began(self, crew: Crew, execution: RunningTest) -> None: ...
-    def next_wanted(self, crew: Crew, test: int) -> None: ...
-    def test_ended(self, crew: Crew, execution: RunningTest, retire: bool) -> None: ...
+class State(enum.Enum):
+    STARTING = enum.auto()  # Some rank has yet to load the suite.
+    IDLE = enum.auto()
+    RUNNING = enum.auto()
+    STOPPING = enum.auto()  # The test has failed or been interrupted, and its ranks are to end it.
+    FINISHING = enum.auto()  # The gang runs no test, and is to end its session and exit.
+    KILLED = enum.auto()
+    LOST = enum.auto()  # One of its nodes is gone, so nothing that it says counts.
+    EXITED = enum.auto()
 
 
-class Crew:
+_DEAD_OR_DYING = (State.KILLED, State.LOST, State.EXITED)
+
+
+@dataclass(frozen=True)
+class TimeLimits:
+    """The seconds allowed for each step that has no limit of the user's."""
+
+    start: float = 600.0  # This includes waiting for a template, and for other ranks.
+    load: float = 600.0  # for a lone worker, from its fork until it has collected
+    stall: float = 1.5  # for ranks to wait on one that has finished
+    acknowledge: float = 2.0  # an interruption
+    grace: float = 0.25  # for a rank that is known to wait for another
+    teardown: float = 10.0  # after a failure
+    end_session: float = 120.0
+    exit: float = 3.0
+    exit_handlers: float = 30.0  # They may be saving what tests have made.
+    write_stacks: float = 0.5
+    die: float = 15.0
+
+
+class RunInterrupted(NamedTuple):
+    reason: str
+
+
+class NodeGone(NamedTuple):
+    """A node with some of the gang's ranks is lost."""
+
+
+class AllExited(NamedTuple):
+    """No process of the gang is left on any node."""
+
+
+class Scheduled(NamedTuple):
+    """The scheduler has heard of the last attempt, and has retired the gang if it wants to."""
+
+    gang: int
+
+
+class AttemptBegan(NamedTuple):
+    gang: int
+    test: RunningTest
+
+
+class AttemptEnded(NamedTuple):
+    gang: int
+    test: RunningTest
+    retire: bool
+    awaits_scheduler: bool  # The ranks get their `NextAction` only after `Scheduled`.
+
+
+class GangDown(NamedTuple):
+    gang: int
+    was_testing: bool
+
+
+SupervisorInput = (
+    messages.TestProgress
+    | messages.Loading
+    | messages.Ready
+    | messages.AllGather
+    | messages.StopRun
+    | messages.Finished
+    | messages.Sampled
+    | messages.ExitEvidence
+    | messages.RankExited
+    | messages.Kill
+    | model.Give
+    | model.Finish
+    | model.TimePassed
+    | Scheduled
+    | RunInterrupted
+    | NodeGone
+    | AllExited
+)
+SupervisorOutput = messages.NodeCommand | AttemptBegan | model.NextWanted | AttemptEnded | GangDown
+
+
+class GangSupervisor:
+    """Owns one gang's state, its one deadline, and the record of its running test."""
+
     def __init__(
-        self,
-        reins: Reins,
-        name: str,
-        nodes: str,
-        has_backend: bool,
-        listener: Listener,
-        patience: Patience,
-    ) -> None:
-        """`nodes` names those of a cluster that it is on."""
-        self.reins = reins
-        self.name = name
-        self.title = worker_title(name, nodes)
-        self.size = sum(map(len, reins.ranks.values()))
-        self.exit_codes: dict[int, int] = {}  # in the order of death
-        self.remains = [orders.ExitEvidence()] * self.size
-        self.is_written_off = False
-        self.execution: RunningTest | None = None
+        self, number: int, shape: model.Shape, test_limits: Sequence[Limit], limits: TimeLimits,
+        now: float,
+    ) -> None:  # fmt: skip
+        """`test_limits` are the user's, by test number."""
+        self.state = State.STARTING
+        self.size = shape.ranks
+        self.deadline = now + limits.start  # It needs `TimePassed` no sooner than this.
+        self.test: RunningTest | None = None
         self.last_test: int | None = None
         self.ready: set[int] = set()
         self.finished: dict[int, messages.Finished] = {}
-        self.troubled = False  # a verdict explains its end, so its exit needs no report
-        self.told_to_finish = False
-        self.overdue = ""  # the step at which it was killed, outside any test
-        self._nodes = nodes
-        self._has_backend = has_backend
-        self._listener = listener
-        self._patience = patience
-        self._meeting: dict[int, object] = {}
-        self._retiring = False
-        self._killed = False
-        self._ending = ""
-        self._withdrawn = False
-        self._deadline = monotonic() + patience.to_start
-        self._then: Callable[[], None] = self._give_up
+        self.exit_codes: dict[int, int] = {}  # in the order of death
+        self.evidence = [messages.ExitEvidence()] * self.size
+        self.is_retiring = False  # It starts no test after those that it has taken.
+        self.exit_is_explained = False  # A verdict or a signal says why it ends.
+        self.overdue: Literal["", "start", "wait", "exit"] = ""  # the step that took too long
+        self._number = number
+        self._has_backend = bool(shape.backend)
+        self._test_limits = test_limits
+        self._limits = limits
+        self._at_deadline: Callable[[], None] = self._give_up
+        self._gathered: dict[int, object] = {}
+        self._run_interrupted: str | None = None  # the reason
+        self._now = now
+        self._outputs: list[SupervisorOutput] = []
 
     @property
     def is_ready(self) -> bool:
         return len(self.ready) == self.size
 
-    # Commands
+    @property
+    def _is_killed(self) -> bool:
+        return self.state in _DEAD_OR_DYING
 
-    def give(self, tickets: tuple[int, ...]) -> None:
-        self.reins.order(orders.GiveTickets(tickets))
-        if self.execution is None and self.is_ready and self._deadline == math.inf:
-            self._allow(self._patience.to_start, self._give_up)
-
-    def withdraw(self) -> None:
-        """The test has ended the run, and gets no verdict."""
-        self.troubled = self._withdrawn = True
-        self._allow(_TO_TEAR_DOWN_AFTER_TROUBLE if self.size == 1 else _TO_EXIT, self.kill)
-
-    def write_off(self) -> None:
-        """One of its nodes is lost. Its test gets no verdict from whatever ranks are left."""
-        self.execution = None
-        self.troubled = self.is_written_off = True
-        self.kill()
-
-    def finish(self) -> None:
-        self.told_to_finish = self._retiring = True
-        self.give((FINISH,))
-        if self.execution is None and self.is_ready:
-            self._expect_exit()
-
-    def interrupt(self, reason: str) -> None:
-        """The run is ending on a signal."""
-        self._ending = reason
-        if self.execution and not self.execution.alarm and not self.troubled:
-            self._sound_alarm("signal", reason)
-        elif not self.is_ready:
-            self.troubled = True
-            self.kill()
-        elif not self.execution:
-            self._hurry(_TO_TEAR_DOWN_AFTER_TROUBLE)
-
-    def kill(self) -> None:
-        self._killed = True
-        self.reins.order(orders.Kill())
-        self._allow(_TO_DIE, self._abandon)
-
-    # Messages
-
-    def hear(self, rank: int, message: object) -> None:
-        match message:
-            case messages.Phase(test, when, reports):
-                run = (self.execution or self._begin(test)).ranks[rank]
-                self._add_reports(run, reports)
-                self._enter(run, when)
+    def handle(self, event: SupervisorInput, now: float, rank: int = 0) -> list[SupervisorOutput]:
+        """`rank` is the one that the event comes from or is about, if there is one."""
+        self._now, self._outputs = now, []
+        if self.state is State.LOST and not isinstance(event, AllExited | model.TimePassed):
+            return []
+        match event:
+            case messages.Phase(number, when, reports):
+                state = (self.test or self._begin(number)).ranks[rank]
+                state.report_data += reports
+                self._enter_phase(state, when)
             case messages.Done():
-                self._done(self._run(rank), message)
-            case messages.AtTeardown():
-                self._run(rank).arrived, self._run(rank).waits_since = True, monotonic()
-                self._release_if_all_arrived()
-            case messages.Raised():
-                self._run(rank).raised = message
-                self._stop_others()
-            case messages.InterruptAck():
-                self._run(rank).answered = True
-            case messages.Blocked() if self.execution:
-                self._run(rank).blocked, self._run(rank).blocked_at = message, monotonic()
-                if not self._killed and self.execution.is_stalled(monotonic()):
-                    self._end_stall()
-            case messages.AllGather(value):
-                self._meeting[rank] = value
-                self._end_meeting_if_full()
-            case messages.Loading() if not self._killed:
-                self._allow(self._patience.to_load, self._give_up)
+                if self.test:
+                    self._rank_done(self.test, self.test.ranks[rank], event)
+            case messages.AtTeardown() | messages.Raised() | messages.InterruptAck():
+                if self.test:
+                    self._progress(self.test, self.test.ranks[rank], event)
+            case messages.Blocked():
+                if self.test:
+                    self._blocked(self.test, self.test.ranks[rank], event)
+            case messages.Sampled(number):
+                if self.test and self.test.number == number:
+                    self.test.add_sample(event)
+            case messages.Loading():
+                if self.state is State.STARTING and not self.overdue:
+                    self._allow(self._limits.load, self._give_up)
             case messages.Ready():
-                self.ready.add(rank)
-                if self.size == 1 and not (self._killed or self.overdue):
-                    self._allow(self._patience.to_start, self._give_up)
+                self._ready(rank)
+            case messages.AllGather(value):
+                self._gather(rank, value)
+            case messages.StopRun():
+                if event.in_test:
+                    self._withdraw()
             case messages.Finished():
-                self.finished[rank] = message
-                if len(self.finished) == self.size - len(self.exit_codes.keys() - self.finished):
-                    has_threads = any(each.threads for each in self.finished.values())
-                    self._hurry(_TO_EXIT if has_threads or self.troubled else _FOR_EXIT_HANDLERS)
-            case orders.Sampled(test) if self.execution and self.execution.test == test:
-                self.execution.add_sample(message)
-            case orders.ExitEvidence(stacks):
-                self.remains[rank] = message._replace(stacks=stacks or self.remains[rank].stacks)
-            case Exited(_, code):
-                self.exit_codes[rank] = code
-                self._exited(rank, code)
+                self._finished(rank, event)
+            case messages.ExitEvidence(stacks):
+                self.evidence[rank] = event._replace(stacks=stacks or self.evidence[rank].stacks)
+            case messages.RankExited(code):
+                self._rank_exited(rank, code)
+            case model.Give(_, tickets):
+                self._give(tickets)
+            case model.Finish():
+                self.is_retiring = True
+                self._give((FINISH,))
+                self._finish_if_idle()
+            case Scheduled():
+                self._reply(NextAction.RETIRE if self.is_retiring else NextAction.GO_ON)
+            case model.TimePassed():
+                if now >= self.deadline:
+                    self.deadline = math.inf
+                    self._at_deadline()
+            case RunInterrupted(reason):
+                self._run_interrupted = reason
+                self._end_for_the_run(reason)
+            case messages.Kill():
+                self._kill()
+            case NodeGone():
+                # The ranks that are left must not give the test a verdict.
+                self.test, self.exit_is_explained = None, True
+                self._kill()
+                self.state = State.LOST
+            case AllExited():
+                self._all_exited()
+        return self._outputs
 
-    def gone(self) -> None:
-        """Nothing is left of it. Conclude the test that it was running."""
-        if (execution := self.execution) and not self._withdrawn:
-            for run in execution.ranks:
-                if run.done is None and run.exit_code is None:
-                    run.exit_code = -signal.SIGKILL
-            self._conclude(execution, retire=True)
+    # Between tests
 
-    def check_deadline(self, now: float) -> None:
-        if now >= self._deadline:
-            self._deadline = math.inf
-            self._then()
+    def _ready(self, rank: int) -> None:
+        self.ready.add(rank)
+        if self.state is State.STARTING and self.is_ready and not self.overdue:
+            self.state = State.IDLE
+            self._allow(self._limits.start, self._give_up)
+            self._finish_if_idle()
 
-    # One test
+    def _give(self, tickets: tuple[int, ...]) -> None:
+        self._outputs.append(messages.GiveTickets(tickets))
+        if self.state is State.IDLE and self.deadline == math.inf:
+            self._allow(self._limits.start, self._give_up)
 
-    def _run(self, rank: int) -> RankState:
-        assert self.execution
-        return self.execution.ranks[rank]
-
-    def _begin(self, test: int) -> RunningTest:
-        runs = [RankState(rank) for rank in range(self.size)]
-        self.execution = execution = RunningTest(test, runs, monotonic(), self.name, self._nodes)
-        self.last_test = test
-        for rank, code in self.exit_codes.items():  # it died just before this test
-            runs[rank].exit_code = code
-        if not self._killed:
-            limit = self._listener.limit(test)
-            self._allow(math.inf if limit.call_only else limit.seconds, self._time_out)
-        if self._ending and not self._killed:  # it was taken up before the news could reach it
-            self._allow(_TO_MAKE_WAY, lambda: self.interrupt(self._ending))
-        self._listener.test_began(self, execution)
-        return execution
-
-    def _add_reports(self, run: RankState, reports: list[dict[str, Any]]) -> None:
-        for data in reports:
-            run.reports.append(self._listener.revive(data, run.reports))
-
-    def _enter(self, run: RankState, phase: str) -> None:
-        assert self.execution
-        changed, run.phase = run.phase != phase, phase
-        if self._killed or not changed:
-            return
-        if self.execution.alarm or self.troubled or self._ending:
-            return
-        limit = self._listener.limit(self.execution.test)
-        if limit.call_only:
-            self._allow(limit.seconds if phase == "call" else math.inf, self._time_out)
-        elif phase == "setup":  # a plugin is repeating the test
-            self._allow(limit.seconds, self._time_out)
-
-    def _release_if_all_arrived(self) -> None:
-        execution = self.execution
-        assert execution
-        living = [run for run in execution.ranks if run.exit_code is None and not run.done]
-        if living and all(run.arrived for run in living):
-            for run in living:
-                run.arrived = False
-            if self.troubled or execution.alarm:
-                self.give((FINISH,))
-            else:
-                self._listener.next_wanted(self, execution.test)
-
-    def _done(self, run: RankState, done: messages.Done) -> None:
-        execution = self.execution
-        assert execution
-        run.done, run.waits_since = done, monotonic()
-        self._add_reports(run, done.reports)
-        if not self._has_backend:
-            self.troubled |= done.interrupted or done.fault
-            self._conclude(execution, retire=done.retires)
-            if done.held and not done.retires:
-                self._reply(NextAction.RETIRE if self._retiring else NextAction.GO_ON)
-        elif all(each.done or each.exit_code is not None for each in execution.ranks):
-            self._gang_done(execution)
-        else:
-            self._release_if_all_arrived()
-
-    def _gang_done(self, execution: RunningTest) -> None:
-        dones = [run.done for run in execution.ranks if run.done]
-        sync_states = [done.sync_state for done in dones if done.sync_state]
-        failed = any(report.failed for run in execution.ranks for report in run.reports)
-        self.troubled |= bool(execution.alarm) or any(done.fault for done in dones)
-        sound = len(sync_states) == self.size and in_step(sync_states) and not self.troubled
-        self._retiring |= not sound or failed or any(done.retires for done in dones)
-        if len(dones) == self.size:  # else its locks are held until the dead rank's children end
-            self._conclude(execution, retire=self._retiring)
-        else:
-            self._hurry(_TO_TEAR_DOWN_AFTER_TROUBLE)
-        self._reply(
-            NextAction.ABANDON
-            if not sound
-            else NextAction.RETIRE
-            if self._retiring
-            else NextAction.GO_ON
-        )
-
-    def _conclude(self, execution: RunningTest, retire: bool) -> None:
-        for run in execution.ranks:
-            remains = self.remains[run.rank]
-            if execution.alarm or run.done is None:
-                run.stacks = remains.stacks
-            if run.done is None:
-                run.output = remains.output
-            execution.out_of_memory_kill |= remains.ran_out_of_memory
-        self.remains = [orders.ExitEvidence()] * self.size
-        self.execution = None
-        self._retiring |= retire
-        if not self._killed:
-            self._deadline = math.inf
-        self._listener.test_ended(self, execution, retire)
-        if self._retiring:
-            self._expect_exit()
+    def _gather(self, rank: int, value: object) -> None:
+        self._gathered[rank] = value
+        if len(self._gathered) == self.size:
+            self._reply([self._gathered.pop(each) for each in range(self.size)])
 
     def _reply(self, value: object) -> None:
-        for rank in range(self.size):
-            self.reins.tell(rank, Reply(value))
+        self._outputs += [messages.Send(rank, Reply(value)) for rank in range(self.size)]
 
-    def _end_meeting_if_full(self) -> None:
-        if len(self._meeting) == self.size:
-            values, self._meeting = [self._meeting[rank] for rank in range(self.size)], {}
-            self._reply(values)
+    def _finish_if_idle(self) -> None:
+        if self.state is State.IDLE and self.is_retiring:
+            self.state, limits = State.FINISHING, self._limits
+            self._hurry(limits.teardown if self.exit_is_explained else limits.end_session)
 
-    # Trouble
+    def _finished(self, rank: int, message: messages.Finished) -> None:
+        self.finished[rank] = message
+        if len(self.finished.keys() | self.exit_codes.keys()) == self.size:
+            has_threads = any(each.threads for each in self.finished.values())
+            is_doubtful = has_threads or self.exit_is_explained
+            self._hurry(self._limits.exit if is_doubtful else self._limits.exit_handlers)
 
-    def _exited(self, rank: int, code: int) -> None:
-        execution = self.execution
-        if execution and not execution.ranks[rank].done:
-            run = execution.ranks[rank]
-            run.exit_code, run.died_at = code, monotonic()
-            run.stopped &= not self._died_first(run)
-            self._stop_others()
-            if self._has_backend and all(
-                r.done or r.exit_code is not None for r in execution.ranks
-            ):
-                self._gang_done(execution)
+    # One attempt
+
+    def _begin(self, number: int) -> RunningTest:
+        ranks = [RankState(rank) for rank in range(self.size)]
+        self.test = test = RunningTest(number, ranks, self._now)
+        self.last_test = number
+        for rank, code in self.exit_codes.items():  # These died just before the test.
+            ranks[rank].exit_code = code
+        if self._is_killed:
+            for state in test.unfinished():
+                state.stopped = True
+            test.is_withdrawn = self._run_interrupted is not None
+        elif (reason := self._run_interrupted) is not None:
+            # The worker took its ticket before the run's end could reach it.
+            self.state = State.RUNNING
+            self._allow(self._limits.grace, lambda: self._end_for_the_run(reason))
+        else:
+            self.state, limit = State.RUNNING, self._test_limits[number]
+            self._allow(math.inf if limit.call_only else limit.seconds, self._time_out)
+        self._outputs.append(AttemptBegan(self._number, test))
+        return test
+
+    def _enter_phase(self, state: RankState, phase: str) -> None:
+        is_new, state.phase = state.phase != phase, phase
+        if is_new and self.test and self.state is State.RUNNING and self._run_interrupted is None:
+            limit = self._test_limits[self.test.number]
+            if limit.call_only:
+                self._allow(limit.seconds if phase == "call" else math.inf, self._time_out)
+            elif phase == "setup":  # A plugin is repeating the test.
+                self._allow(limit.seconds, self._time_out)
+
+    def _progress(
+        self,
+        test: RunningTest,
+        state: RankState,
+        message: messages.AtTeardown | messages.Raised | messages.InterruptAck,
+    ) -> None:
+        match message:
+            case messages.AtTeardown():
+                state.at_teardown, state.waits_since = True, self._now
+                self._start_teardown_if_all_wait(test)
+            case messages.Raised():
+                state.raised = message
+                self._stop_other_ranks(test)
+            case messages.InterruptAck():
+                state.acknowledged = True
+
+    def _start_teardown_if_all_wait(self, test: RunningTest) -> None:
+        unfinished = test.unfinished()
+        if unfinished and all(state.at_teardown for state in unfinished):
+            for state in unfinished:
+                state.at_teardown = False
+            if self.state is State.RUNNING:
+                self._outputs.append(model.NextWanted(self._number, test.number, self._now))
             else:
-                self._release_if_all_arrived()
-        elif not execution and rank not in self.finished and not self.troubled:
-            self.kill()  # the other ranks would wait for it
+                self._give((FINISH,))
 
-    def _died_first(self, run: RankState) -> bool:
-        """Whether the failures that we stopped it for were echoes of its own death."""
-        assert self.execution
-        failures = [each.raised for each in self.execution.ranks if each.raised]
-        raised = [each for each in failures if not each.was_interrupted]
-        we_killed = (
-            run.exit_code == -signal.SIGKILL and not self.remains[run.rank].killed_externally
-        )
-        is_own_death = not (self._killed or we_killed or run.answered)
+    def _rank_done(self, test: RunningTest, state: RankState, done: messages.Done) -> None:
+        state.done, state.waits_since = done, self._now
+        state.report_data += done.reports
+        if self._has_backend:
+            self._rank_left_test(test)
+        else:
+            self.exit_is_explained |= done.interrupted or done.fault
+            self._conclude(test, done.retires, awaits=bool(done.held) and not done.retires)
+
+    def _rank_left_test(self, test: RunningTest) -> None:
+        """A rank with a back end is done or dead. The gang is reused only if all went well."""
+        if test.unfinished():
+            self._start_teardown_if_all_wait(test)
+            return
+        dones = [state.done for state in test.ranks if state.done]
+        sync_states = [done.sync_state for done in dones if done.sync_state]
+        outcomes = (data.get("outcome") for state in test.ranks for data in state.report_data)
+        self.exit_is_explained |= bool(test.interruption) or any(done.fault for done in dones)
+        is_sound = len(sync_states) == self.size and in_step(sync_states)
+        is_sound &= not self.exit_is_explained
+        self.is_retiring |= not is_sound or "failed" in outcomes or any(d.retires for d in dones)
+        if not is_sound:
+            self._reply(NextAction.ABANDON)
+        if len(dones) == self.size:
+            self._conclude(test, self.is_retiring, awaits=is_sound)
+        else:  # The test keeps its lease and locks until the dead rank's children have ended.
+            self._hurry(self._limits.teardown)
+
+    def _conclude(self, test: RunningTest, retire: bool, *, awaits: bool) -> None:
+        if test.interruption and all(s.done and not s.done.interrupted for s in test.ranks):
+            test.interruption = None  # It came after the test had ended in every rank.
+        for state, evidence in zip(test.ranks, self.evidence, strict=True):
+            if test.interruption or state.done is None:
+                state.stacks = evidence.stacks
+            if state.done is None:
+                state.output = evidence.output
+            test.out_of_memory_kill |= evidence.ran_out_of_memory
+        self.evidence = [messages.ExitEvidence()] * self.size
+        self.test = None
+        self.is_retiring |= retire
+        self._outputs.append(AttemptEnded(self._number, test, retire, awaits))
+        if not self._is_killed:
+            self.state, self.deadline = State.IDLE, math.inf
+            self._finish_if_idle()
+
+    # Failures
+
+    def _rank_exited(self, rank: int, code: int) -> None:
+        self.exit_codes[rank] = code
+        test = self.test
+        if test and not (state := test.ranks[rank]).done:
+            state.exit_code, state.died_at = code, self._now
+            state.stopped &= not self._died_first(test, state)
+            self._stop_other_ranks(test)
+            if self._has_backend:
+                self._rank_left_test(test)
+        elif not (test or rank in self.finished or self.exit_is_explained):
+            self._kill()  # The other ranks would wait for it.
+
+    def _died_first(self, test: RunningTest, state: RankState) -> bool:
+        """Returns whether the failures for which it was stopped came from its own death."""
+        raised = [s.raised for s in test.ranks if s.raised and not s.raised.was_interrupted]
+        by_sigkill = state.exit_code == -signal.SIGKILL
+        we_killed = by_sigkill and not self.evidence[state.rank].killed_externally
+        is_own_death = not (self._is_killed or we_killed or state.acknowledged)
         return is_own_death and bool(raised) and all(each.is_secondary for each in raised)
 
-    def _stop_others(self) -> None:
-        if self.troubled:
-            return
-        self.troubled = True
-        execution = self.execution
-        assert execution
-        if execution.alarm:
-            return
-        for run in execution.still_testing():
-            run.stopped = True
-            self._signal(run.rank, execution, "stopped, because another rank failed")
-        latest = monotonic() + _TO_ANSWER_AN_ALARM
-        self._allow(_TO_MAKE_WAY, lambda: self._kill_once_all_wait(latest))
+    def _all_exited(self) -> None:
+        test, self.state, self.deadline = self.test, State.EXITED, math.inf
+        if test and not test.is_withdrawn:
+            for state in test.unfinished():
+                state.exit_code = -signal.SIGKILL
+            self._conclude(test, retire=True, awaits=False)
+        self.test = None
+        self._outputs.append(GangDown(self._number, was_testing=test is not None))
 
-    def _kill_once_all_wait(self, latest: float) -> None:
-        """A rank that waits for another will never answer. Any other may only be slow to."""
-        assert self.execution
-        now = monotonic()
-        if now > latest or all(run.waiting_place(now) for run in self.execution.still_testing()):
-            self._kill_the_stuck()
+    def _withdraw(self) -> None:
+        self.exit_is_explained = True
+        if self.test:
+            self.test.is_withdrawn = True
+        if not self._is_killed:
+            self.state = State.STOPPING if self.test else State.FINISHING
+            self._allow(self._limits.teardown if self.size == 1 else self._limits.exit, self._kill)
+
+    def _end_for_the_run(self, reason: str) -> None:
+        if self.test and self.state is State.RUNNING:
+            self._interrupt(self.test, "signal", reason)
+        elif not self.is_ready:
+            self.exit_is_explained = True
+            self._kill()
+        elif not self.test:
+            self._hurry(self._limits.teardown)
+
+    def _stop_other_ranks(self, test: RunningTest) -> None:
+        self.exit_is_explained = True
+        if self.state is not State.RUNNING:
+            return
+        self.state = State.STOPPING
+        for state in test.still_testing():
+            state.stopped = True
+            self._send_interrupt(test, state.rank, "stopped, because another rank failed")
+        latest = self._now + self._limits.acknowledge
+        self._allow(self._limits.grace, lambda: self._kill_once_all_wait(test, latest))
+
+    def _kill_once_all_wait(self, test: RunningTest, latest: float) -> None:
+        """A rank that waits for another will never answer, but any other may only be slow."""
+        now = self._now
+        if now > latest or all(state.waiting_place(now) for state in test.still_testing()):
+            self._kill_stuck_ranks(test)
         else:
-            self._allow(0, lambda: self._kill_once_all_wait(latest))
-
-    def _signal(self, rank: int, execution: RunningTest, reason: str) -> None:
-        self.reins.tell(rank, Interrupt(execution.test, reason))
-        self.reins.signal(rank, SIGNAL)
+            self._allow(0, lambda: self._kill_once_all_wait(test, latest))
 
     def _time_out(self) -> None:
-        assert self.execution
-        seconds = self._listener.limit(self.execution.test).seconds
-        self._sound_alarm("timeout", f"Timeout: still running after {seconds:g} s")
+        assert self.test
+        seconds = self._test_limits[self.test.number].seconds
+        self._interrupt(self.test, "timeout", f"Timeout: still running after {seconds:g} s")
 
-    def _end_stall(self) -> None:
-        if self.troubled:  # it follows from a failure, which is the thing to report
+    def _blocked(self, test: RunningTest, state: RankState, message: messages.Blocked) -> None:
+        state.blocked, state.blocked_at = message, self._now
+        if not test.is_stalled(self._now, self._limits.stall):
+            return
+        if self.state is State.RUNNING:
+            self._interrupt(test, "stall", "the ranks are out of step")
+        else:  # The stall follows from a failure, which is the thing to report.
             self._hurry(0)
-        else:
-            self._sound_alarm("stall", "the ranks are out of step")
 
-    def _sound_alarm(self, kind: str, reason: str) -> None:
-        execution = self.execution
-        assert execution
-        whereabouts = {run.rank: run.whereabouts(monotonic()) for run in execution.ranks}
-        busy = [run for run in execution.ranks if not (run.done or run.arrived)]
-        execution.alarm = Interruption(
-            kind, reason, (busy or execution.ranks)[0].phase, whereabouts
-        )
-        for run in busy:
-            self._signal(run.rank, execution, reason)
+    def _interrupt(
+        self, test: RunningTest, kind: Literal["timeout", "stall", "signal"], reason: str
+    ) -> None:
+        self.state = State.STOPPING
+        locations = {state.rank: state.location(self._now) for state in test.ranks}
+        busy = [state for state in test.ranks if not (state.done or state.at_teardown)]
+        test.interruption = Interruption(kind, reason, (busy or test.ranks)[0].phase, locations)
+        for state in busy:
+            self._send_interrupt(test, state.rank, reason)
         # A rank that waits for another is in native code, and will not answer.
-        stuck = all(whereabouts[run.rank] for run in busy) and self.size > 1
-        self._allow(_TO_MAKE_WAY if stuck else _TO_ANSWER_AN_ALARM, self._kill_the_stuck)
+        are_stuck = self.size > 1 and all(state.waiting_place(self._now) for state in busy)
+        seconds = self._limits.grace if are_stuck else self._limits.acknowledge
+        self._allow(seconds, lambda: self._kill_stuck_ranks(test))
 
-    def _kill_the_stuck(self) -> None:
-        execution = self.execution
-        assert execution
-        alarm = execution.alarm
-        stuck = execution.still_testing()
-        if alarm and alarm.phase == "teardown":
-            stuck = [run for run in execution.ranks if not run.done]
-        for run in stuck:
-            if not (alarm and run.answered):  # it may be cleaning up in a `finally`
-                self.reins.signal(run.rank, signal.SIGKILL)
-        self._allow(_TO_TEAR_DOWN_AFTER_TROUBLE, self._give_up)
+    def _send_interrupt(self, test: RunningTest, rank: int, reason: str) -> None:
+        self._outputs.append(messages.Send(rank, Interrupt(test.number, reason)))
+        self._outputs.append(messages.SendSignal(rank, SIGNAL))
+
+    def _kill_stuck_ranks(self, test: RunningTest) -> None:
+        interruption = test.interruption
+        in_teardown = interruption and interruption.phase == "teardown"
+        for state in test.unfinished() if in_teardown else test.still_testing():
+            if not (interruption and state.acknowledged):  # It may be cleaning up in a `finally`.
+                self._outputs.append(messages.SendSignal(state.rank, signal.SIGKILL))
+        self._allow(self._limits.teardown, self._give_up)
 
     def _give_up(self) -> None:
-        if self.execution:
-            for run in self.execution.ranks:
-                run.stopped |= not self.execution.alarm and run.exit_code is None
+        """Have every rank write its stacks, and then kill the gang."""
+        if self.test:
+            for state in self.test.ranks:
+                state.stopped |= not self.test.interruption and state.exit_code is None
         elif not self.is_ready:
             self.overdue = "start"
         else:
             self.overdue = "exit" if self.finished else "wait"
-        for rank in range(self.size):
-            self.reins.signal(rank, SIGNAL)
-        self._allow(_TO_WRITE_STACKS, self.kill)
+        self._outputs += [messages.SendSignal(rank, SIGNAL) for rank in range(self.size)]
+        self._allow(self._limits.write_stacks, self._kill)
 
-    def _abandon(self) -> None:
-        # A process that is stuck in a driver call does not die. The run goes on without it.
-        self.reins.order(orders.Abandon())
-
-    def _expect_exit(self) -> None:
-        self._hurry(_TO_TEAR_DOWN_AFTER_TROUBLE if self.troubled else _TO_END_THE_SESSION)
+    def _kill(self) -> None:
+        if not self._is_killed:
+            self.state = State.KILLED
+            self._outputs.append(messages.Kill())
+            # A process that is stuck in a driver call does not die. The run goes on without it.
+            self._allow(self._limits.die, lambda: self._outputs.append(messages.Abandon()))
 
     def _hurry(self, seconds: float) -> None:
         # Giving up takes time too, and must not put off a kill that is nearer.
-        if not self._killed and monotonic() + seconds + _TO_WRITE_STACKS < self._deadline:
+        if not self._is_killed and self._now + seconds + self._limits.write_stacks < self.deadline:
             self._allow(seconds, self._give_up)
 
     def _allow(self, seconds: float, then: Callable[[], None]) -> None:
-        self._deadline, self._then = monotonic() + seconds, then
+        self.deadline, self._at_deadline = self._now + seconds, then

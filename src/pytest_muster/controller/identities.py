@@ -14,7 +14,7 @@ from pytest_muster.compat import pytest_internals, xdist
 
 class Identity(NamedTuple):
     variables: dict[str, str]
-    views: list[xdist.NodeStub]  # one for each rank
+    xdist_nodes: list[xdist.NodeStub]  # one for each rank
     base_temp: Path | None
 
 
@@ -28,12 +28,12 @@ class Identities:
 
     def for_early_worker(self, worker_index: int, slots: int) -> Identity:
         identity = self.next(worker_index, slots, 1)
-        self._early[worker_index] = identity.views[0]
+        self._early[worker_index] = identity.xdist_nodes[0]
         return identity
 
     def next(self, worker_index: int, slots: int, ranks: int) -> Identity:
         # Plugins hear of an early worker once, and it keeps what they have sent it.
-        views = [self._early.pop(worker_index)] if worker_index in self._early else []
+        xdist_nodes = [self._early.pop(worker_index)] if worker_index in self._early else []
         if self._outer:  # These are numbers that no xdist worker has.
             outer = self._outer["workercount"]
             worker_index, slots = (
@@ -41,11 +41,12 @@ class Identities:
                 outer * (slots + 1),
             )
         name = f"gw{worker_index}"
-        views += [
-            xdist.NodeStub(self._config, name, slots, self.run_id) for _ in range(len(views), ranks)
+        xdist_nodes += [
+            xdist.NodeStub(self._config, name, slots, self.run_id)
+            for _ in range(len(xdist_nodes), ranks)
         ]
         variables = dict(zip(xdist.IDENTITY, (name, str(slots), self.run_id), strict=True))
-        return Identity(variables, views, self._new_base_temp(name))
+        return Identity(variables, xdist_nodes, self._new_base_temp(name))
 
     def _new_base_temp(self, name: str) -> Path | None:
         # It is new each time, as a fixture may make a name there that must not exist yet.

@@ -13,24 +13,18 @@ from typing import Any
 import pytest
 
 from pytest_muster.compat import pytest_internals, xdist
-from pytest_muster.config.ids import bare_id
-from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.reports import Reports
 from pytest_muster.controller.results import Results
 from pytest_muster.controller.standalone import StandalonePlugin
-from pytest_muster.history.recorder import History
 
 
 class InProcess:
-    """A plugin. pytest publishes the reports itself, and this records them."""
+    """This plugin runs the tests and records their reports, which pytest publishes itself."""
 
-    def __init__(
-        self, session: pytest.Session, plan: Plan, results: Results, history: History
-    ) -> None:
+    def __init__(self, session: pytest.Session, results: Results) -> None:
         self._session = session
-        self._plan = plan
+        self._plan = results.plan
         self._results = results
-        self._history = history
         self._reports: Reports = []
         self._test = 0
 
@@ -39,8 +33,8 @@ class InProcess:
         session, config = self._session, self._session.config
         gc.unfreeze()
         xdist.stop_posing(config)
-        self._embedded = StandalonePlugin(session)
-        for plugin in self, self._embedded:
+        self._standalone = StandalonePlugin(session)
+        for plugin in self, self._standalone:
             config.pluginmanager.register(plugin)
         tests = sorted(self._results.awaited)
         items = [self._plan.items[test] for test in tests]
@@ -48,13 +42,13 @@ class InProcess:
             for self._test, item, following in zip(tests, items, [*items[1:], None], strict=False):
                 if session.shouldfail or session.shouldstop:
                     break
-                self._history.flush([bare_id(item)])
+                self._results.history.flush([self._plan.ids[self._test]])
                 self._reports = []
                 with self._time_limit(for_call=False):
                     config.hook.pytest_runtest_protocol(item=item, nextitem=following)
                 self._results.ran_here(self._test, self._reports)
         finally:
-            self._embedded.finish()
+            self._standalone.finish()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
@@ -71,10 +65,10 @@ class InProcess:
 
     @contextlib.contextmanager
     def _time_limit(self, *, for_call: bool) -> Iterator[None]:
-        limit = self._plan.limit(self._test)
+        limit = self._plan.limits[self._test]
         applies = limit.call_only == for_call and math.isfinite(limit.seconds)
         is_main = threading.current_thread() is threading.main_thread()
-        if not (applies and is_main) or self._embedded.supervises(self._plan.items[self._test]):
+        if not (applies and is_main) or self._standalone.supervises(self._plan.items[self._test]):
             yield
             return
 
@@ -84,7 +78,7 @@ class InProcess:
                 pytest.fail(f"Timeout: still running after {limit.seconds:g} s")
 
         usual = signal.signal(signal.SIGALRM, expire)
-        # It repeats, for a signal that came between two phases or a teardown that hangs too.
+        # The timer repeats, as a signal may come between two phases or the teardown may hang too.
         signal.setitimer(signal.ITIMER_REAL, limit.seconds, limit.seconds)
         try:
             yield

@@ -11,7 +11,7 @@ from pytest_muster.compat import coverage, cpython
 from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.config.ids import bare_id
 from pytest_muster.protocol.spec import Invocation
-from pytest_muster.worker import parameters
+from pytest_muster.worker import matching
 
 HINT_FOR_OBJECTS = "pass the name of a module to pytest.main, or move the plugin to a conftest file"
 
@@ -42,6 +42,6 @@ def after_collection(
     return before_collection(session.config, objects)._replace(
         tests=list(map(bare_id, session.items)),
         deselected=list(map(bare_id, deselected)),
-        parameters=parameters.describe([*session.items, *deselected]),
+        parameters=matching.describe([*session.items, *deselected]),
         environment=environment,
     )

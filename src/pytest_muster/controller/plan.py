@@ -49,6 +49,8 @@ def why_not_runnable(
 
 
 class Plan:
+    """Owns what is known of each test before it runs. A test's number is its place in `items`."""
+
     def __init__(
         self,
         session: pytest.Session,
@@ -57,12 +59,13 @@ class Plan:
         profiles: Mapping[str, Profile],
     ) -> None:
         self.items = session.items
+        self.ids = list(map(bare_id, self.items))
+        self.depended_on = ordering.depended_on(session.config, self.items)
         self.tasks: dict[int, Task] = {}  # by test number, in the order to run them
         self.requests: dict[int, Request] = {}
-        self.refusals: dict[int, NotRunnable] = {}
-        self.default_limit = timeouts.default_limit(session.config, settings.timeout)
-        self._limits: dict[int, timeouts.Limit] = {}
-        self._settings = settings
+        self.not_runnable: dict[int, NotRunnable] = {}
+        self.limits = [timeouts.default_limit(session.config, settings.timeout)] * len(self.items)
+        self.settings = settings
         self._sizer = Sizer(hosts, settings)
         self._groups: dict[int, object] = {}
         keep_order = session.config.stash.get(ORDER_IS_FIXED, False)
@@ -79,36 +82,33 @@ class Plan:
 
     @property
     def is_slow_to_collect(self) -> bool:
-        """Whether a worker that replaces another should begin with only a few of the files."""
+        """In such a suite, a worker that replaces another begins with only a few of the files."""
         return self.may_collect_in_part and len(self._paths) >= MANY_FILES
 
     def files_to_collect(self, start: StartGang) -> list[str] | None:
-        """None for the whole selection, which a retry needs so as not to lose a failure's cause."""
+        """Returns None for all files. A retry needs all, or it could lose a failure's cause."""
         shape = start.demand.shape
         files = start.files or (self._files_with_ranks if shape.backend else None)
         if not (files and self.may_collect_in_part) or shape.retry or self.results_depended_on:
             return None
         return sorted(path for file in files for path in self._paths[file])
 
-    def limit(self, test: int) -> timeouts.Limit:
-        return self._limits.get(test, self.default_limit)
-
     def use_hosts(self, hosts: Sequence[Host]) -> None:
-        self._sizer = Sizer(hosts, self._settings)
+        self._sizer = Sizer(hosts, self.settings)
 
     def refit(self, task: Task) -> Task | None:
-        """For the hosts that there are now. None if they cannot run it."""
+        """Size a task for the present hosts. Returns None if they cannot run it."""
         demand = self._sizer.fit(task.demand)
         if demand is None or self._sizer.unmet(self.requests[task.test]):
             return None
         return dataclasses.replace(task, demand=demand)
 
     def again(self, test: int, *, alone: bool) -> Task:
-        """The task that repeats a test, in a clean process."""
+        """Returns the task that repeats a test in a clean process."""
         demand = self.tasks[test].demand
         shape = demand.shape._replace(retry=True, exclusive=alone or demand.shape.exclusive)
         demand = demand._replace(shape=shape)
-        if alone and shape.gpus:  # the largest cards, whole
+        if alone and shape.gpus:  # It gets the largest GPUs, whole.
             whole = demand._replace(gpu_memory=self._sizer.largest_card)
             demand = self._sizer.fit(whole) or demand
         return Task(test, demand, isolation=object())
@@ -125,20 +125,20 @@ class Plan:
             try:
                 request = requests.of(item, marks)
                 if mark := next((mark for mark in marks if mark.name == "timeout"), None):
-                    self._limits[test] = timeouts.marked_limit(mark, self.default_limit)
+                    self.limits[test] = timeouts.marked_limit(mark, self.limits[test])
             except ValueError as error:
-                self.refusals[test] = NotRunnable(f"{item.nodeid}: {error}", is_error=True)
+                self.not_runnable[test] = NotRunnable(f"{item.nodeid}: {error}", is_error=True)
                 continue
-            if refused := why_not_runnable(item, request, self._sizer, self._settings.unmet_fails):
-                self.refusals[test] = refused
+            if refused := why_not_runnable(item, request, self._sizer, self.settings.unmet_fails):
+                self.not_runnable[test] = refused
                 continue
             self.requests[test] = request
             if self._is_one_group:
                 self._groups[test] = "all"
             elif any(mark.name == "xdist_group" for mark in marks):
                 self._groups[test] = tuple(sorted(xdist_groups(item)))
-            elif self._settings.group != "test":
-                owner = item.getparent(pytest.Class) if self._settings.group == "class" else None
+            elif self.settings.group != "test":
+                owner = item.getparent(pytest.Class) if self.settings.group == "class" else None
                 self._groups[test] = owner or item.path
 
     def _join_ordered_tests(self, config: pytest.Config) -> bool:
@@ -149,9 +149,7 @@ class Plan:
         return ordering.is_whole_selection(implied.get(0))
 
     def _make_tasks(self, profiles: Mapping[str, Profile], keep_order: bool) -> None:
-        known = {
-            test: profiles.get(bare_id(self.items[test]), _NO_PROFILE) for test in self.requests
-        }
+        known = {test: profiles.get(self.ids[test], _NO_PROFILE) for test in self.requests}
         learned = self._learn(known) if profiles else {}
         members: defaultdict[object, list[int]] = defaultdict(list)
         for test in self.requests:
@@ -159,14 +157,14 @@ class Plan:
         demand_for = functools.cache(self._sizer.demand)
         scopes: tuple[object, ...] = ()
         for group in members.values():
-            # One lease for a whole group, so that it stays in one process.
+            # A whole group shares one lease, so that it stays in one process.
             sizes = _largest([learned[test] for test in group]) if learned else Learned()
             demands = [demand_for(self.requests[test], sizes) for test in group]
             # A process that has waited for the rest of its group would not know their results.
-            is_split = len(set(demands)) > 1 and any(map(self._is_depended_on, group))
+            is_split = len(set(demands)) > 1 and not self.depended_on.isdisjoint(group)
             for test, demand in zip(group, demands, strict=True):
                 item, request = self.items[test], self.requests[test]
-                file = bare_id(item).partition("::")[0]
+                file = self.ids[test].partition("::")[0]
                 self._paths[file].add(str(item.path))
                 if request.backend:
                     self._files_with_ranks.add(file)
@@ -184,13 +182,10 @@ class Plan:
                     ),
                 )
 
-    def _is_depended_on(self, test: int) -> bool:
-        return ordering.is_depended_on(self.items[test])
-
     def _isolation(self, test: int, request: Request, otherwise: object) -> object:
-        if request.needs.isolated or self._settings.isolate == "test":
+        if request.needs.isolated or self.settings.isolate == "test":
             return test
-        return self.items[test].path if self._settings.isolate == "file" else otherwise
+        return self.items[test].path if self.settings.isolate == "file" else otherwise
 
     def _learn(self, profiles: dict[int, Profile]) -> dict[int, Learned]:
         sizer = self._sizer
@@ -211,9 +206,9 @@ class Plan:
             )
             files[self.items[test].parent].append(test)
         for tests in files.values():
-            # Tests around a dear fixture are sized alike, or it would be built once for each size.
-            dearest = max(profiles[test].setup_duration for test in tests)
-            if dearest > max(0.1, sum(profiles[test].duration for test in tests) / 10):
+            # Tests that share a slow fixture get one size, or it would be built for each size.
+            slowest_setup = max(profiles[test].setup_duration for test in tests)
+            if slowest_setup > max(0.1, sum(profiles[test].duration for test in tests) / 10):
                 learned |= dict.fromkeys(tests, _largest([learned[test] for test in tests]))
         return learned
 
@@ -230,7 +225,7 @@ def _largest(sizes: Sequence[Learned]) -> Learned:
 
 
 def _scopes(item: pytest.Item) -> tuple[object, ...]:
-    """What decides which fixtures a test can share, widest first."""
+    """Returns what decides which fixtures a test can share, widest first."""
     values = pytest_internals.wide_parameters(item)
     return (
         values.get("session"), values.get("package"), item.path, values.get("module"),

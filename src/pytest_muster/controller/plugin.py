@@ -10,16 +10,17 @@ import pytest
 from pytest_muster import keys
 from pytest_muster.compat import xdist
 from pytest_muster.compat.plugin_objects import PluginObjects
-from pytest_muster.config.ids import bare_id, prefix
+from pytest_muster.config.ids import prefix
 from pytest_muster.config.settings import Settings
 from pytest_muster.controller import invocation
-from pytest_muster.controller.dispatcher import Engine
-from pytest_muster.controller.gang import Patience
+from pytest_muster.controller.debug_trace import DebugTrace
+from pytest_muster.controller.dispatcher import Dispatcher
+from pytest_muster.controller.gang import TimeLimits
 from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
-from pytest_muster.controller.results import Results, Tally
-from pytest_muster.controller.run import Run
-from pytest_muster.controller.specs import SpecBuilder, early_spec
+from pytest_muster.controller.results import Publisher, Results, Tally
+from pytest_muster.controller.run import TestLoop
+from pytest_muster.controller.specs import LoadedSuite, SpecBuilder, early_spec
 from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.controller.warm_start import WarmStart
 from pytest_muster.frameworks import runtimes
@@ -51,7 +52,7 @@ class Controller:
             raise pytest.UsageError("--muster runs each test once: use ranks(N) for --dist=each")
         self._notes: list[str] = []
         self._terminal: Terminal | None = None
-        self._run: Run | None = None
+        self._loop: TestLoop | None = None
         self._tally = Tally()
         self._deselected: list[pytest.Item] = []
         self._history = config.stash[keys.HISTORY] = History(settings.history, self._say)
@@ -127,56 +128,54 @@ class Controller:
             return self._run_tests(session) if session.items and goes_on else None
         finally:
             policy.early.dismiss()
+            ran_here = self._loop is not None and self._loop.ran_here
             if warm:
-                warm.remember(can_start_early=can_start_early and not self._ran_here)
+                warm.remember(can_start_early=can_start_early and not ran_here)
             if policy.learned_imports:
                 self._history.remember("preload", policy.learned_imports.to_remember())
 
-    @property
-    def _ran_here(self) -> bool:
-        return self._run is not None and self._run.runs_here
-
     def _run_tests(self, session: pytest.Session) -> bool:
         config, settings, policy = self._config, self._settings, self._policy
-        own_time = monotonic() - self._began
-        random_state = self._fork_watch.conclude() if self._fork_watch else None
-        without_workers = self._reason_against_workers()
-        fleet = self._muster(session)
-        hosts = fleet.hosts
+        limits = self._time_limits(monotonic() - self._began)
+        suite = LoadedSuite(
+            self._thread_variables, self._libraries_came_first,
+            self._fork_watch.conclude() if self._fork_watch else None, self._inert_files.paths,
+        )  # fmt: skip
+        reason_against_workers = self._reason_against_workers()
+        transport = self._connect(session)
+        hosts = transport.hosts
         plan = Plan(session, settings, hosts, self._history.profiles(gpu_model(hosts)))
-        unfinished = self._run_to_resume(session)
-        specs = self._specs(hosts, plan, random_state)
+        unfinished = self._run_to_resume(plan)
         if self._fork_watch:
             policy.templates.fork_session(session, self._fork_watch.preloader)
         self._recall_learned_imports(plan)
+        trace = DebugTrace(settings.debug, session) if settings.debug else None
 
         self._terminal = terminal = Terminal(config, len(session.items))
         self._introduce(terminal, hosts, plan)
-        self._record_start(session, hosts, unfinished)
-        results = Results(config, settings, plan, policy, self._history)
+        self._record_start(plan, hosts, unfinished)
+        results = Results(plan, policy, self._history, terminal, Publisher(config))
         self._tally = results.tally
-        self._run = run = Run(
-            session, plan, results, terminal, self._history, is_cluster=bool(self._cluster)
-        )
+        specs = SpecBuilder(transport, plan, policy, self._identities, suite)
+        dispatcher = Dispatcher(session, transport, specs, results, limits, trace=trace)
+        self._loop = TestLoop(session, dispatcher, results)
         if unfinished:
-            run.replay(unfinished)
-        # Workers that outnumber the cores load the suite that much more slowly.
-        usual = 10 * own_time * max(1, settings.slots / settings.cores)
-        to_start = max(_LEAST_TO_START, usual)
-        patience = Patience(to_start, to_start if self._cluster else max(_LEAST_TO_LOAD, usual))
+            results.replay(unfinished)
         xdist.call_hook(config, "pytest_xdist_setupnodes", config=config, specs=[])
-        engine = Engine(
-            config, plan, fleet, policy, specs, run, patience=patience,
-            wait_for_nodes=settings.cluster.wait if settings.cluster else 0,
-        )  # fmt: skip
         try:
-            run.drive(engine, without_workers=without_workers)
+            self._loop.run(reason_against_workers)
         finally:
             policy.early.dismiss()
-            fleet.close()
+            transport.close()
         if settings.flaky_fails:
             session.testsfailed += len(self._tally.flaky)
         return True
+
+    def _time_limits(self, own_time: float) -> TimeLimits:
+        # Workers that outnumber the cores load the suite that much more slowly.
+        usual = 10 * own_time * max(1, self._settings.slots / self._settings.cores)
+        start = max(_LEAST_TO_START, usual)
+        return TimeLimits(start, start if self._cluster else max(_LEAST_TO_LOAD, usual))
 
     def _reason_against_workers(self) -> str | None:
         if self._fork_watch or not self._objects.shaping:
@@ -187,7 +186,7 @@ class Controller:
             raise pytest.UsageError(reason)
         return reason
 
-    def _muster(self, session: pytest.Session) -> Transport:
+    def _connect(self, session: pytest.Session) -> Transport:
         policy = self._policy
 
         def describe_run() -> Invocation:
@@ -197,25 +196,16 @@ class Controller:
             )
 
         if self._cluster is None:
-            return LocalTransport(self._settings, policy, describe_run)
+            return LocalTransport(self._settings, policy.templates, policy.early, describe_run)
         self._cluster.assemble(describe_run(), policy.library_order(), policy.hash_seed)
         return self._cluster
 
-    def _specs(self, hosts: list[Host], plan: Plan, random_state: object) -> SpecBuilder:
-        specs = SpecBuilder(self._settings, hosts, plan, self._policy, self._identities)
-        specs.thread_variables = self._thread_variables
-        specs.libraries_came_first = self._libraries_came_first
-        specs.random_state = random_state
-        specs.shared_temp = self._cluster.shared_temp if self._cluster else None
-        specs.inert_files = self._inert_files
-        return specs
-
-    def _run_to_resume(self, session: pytest.Session) -> records.Run | None:
+    def _run_to_resume(self, plan: Plan) -> records.Run | None:
         if not self._settings.resume:
             return None
         if self._settings.history is None:
             raise pytest.UsageError(NEEDS_HISTORY)
-        config, tests = self._config, list(map(bare_id, session.items))
+        config, tests = self._config, plan.ids
         properties = config.stash.get(SUITE_PROPERTIES, {})
         if (run := self._history.run_to_resume(tests, prefix(config), properties)) is None:
             self._say("there is no unfinished run to resume, so this is a new one")
@@ -256,15 +246,13 @@ class Controller:
         for note in notes + self._notes:
             terminal.say(note)
 
-    def _record_start(
-        self, session: pytest.Session, hosts: list[Host], unfinished: records.Run | None
-    ) -> None:
+    def _record_start(self, plan: Plan, hosts: list[Host], unfinished: records.Run | None) -> None:
         config, slots = self._config, sum(host.capacity.slots for host in hosts)
         if unfinished:
             self._history.resume_run(unfinished, slots)
             return
         self._history.begin_run(
-            [bare_id(item) for item in session.items],
+            plan.ids,
             root=config.rootpath,
             arguments=config.invocation_params.args,
             prefix=prefix(config),
@@ -298,5 +286,5 @@ class Controller:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._run and not hasattr(self._config, "workerinput"):
-            self._history.end_run(int(session.exitstatus), self._run.is_complete)
+        if self._loop and not hasattr(self._config, "workerinput"):
+            self._history.end_run(int(session.exitstatus), self._loop.is_complete)

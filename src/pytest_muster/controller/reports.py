@@ -1,4 +1,4 @@
-"""Making, reading and amending the pytest reports of one test."""
+"""Makes the pytest reports that no worker sent, and amends those that one did."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import pytest
 
 from pytest_muster.controller.evidence import FailureRepr, by_text, last_lines, tidy_stacks
 from pytest_muster.controller.running_test import RankState, RunningTest
-from pytest_muster.history.records import Outcome
+from pytest_muster.history import sections as stored_sections
+from pytest_muster.history.records import Attempt
 from pytest_muster.processes.tree import describe_exit
 from pytest_muster.util.clock import monotonic
 
@@ -29,7 +30,7 @@ def make_report(
 
 
 def without_running(item: pytest.Item, outcome: str, reason: str) -> Reports:
-    """The reports of a test that is skipped, or is an error, before its setup."""
+    """Returns the reports of a test that is skipped, or is an error, before its setup."""
     path, line, _ = item.location
     longrepr = (
         (path, (line or 0) + 1, f"Skipped: {reason}")
@@ -40,22 +41,9 @@ def without_running(item: pytest.Item, outcome: str, reason: str) -> Reports:
 
 
 def failed_in_call(item: pytest.Item, reason: str) -> Reports:
-    """The reports of a test that left none of its own."""
+    """Returns the reports of a test that left none of its own."""
     failure = make_report(item, "call", "failed", FailureRepr(reason))
     return [make_report(item, "setup", "passed"), failure, make_report(item, "teardown", "passed")]
-
-
-def outcome_of(reports: Reports) -> tuple[Outcome, pytest.TestReport]:
-    """A test's outcome, and the report that decides it."""
-    decisive = reports[0]
-    for report in reports:
-        if report.failed:
-            return "failed" if report.when == "call" else "error", report
-        if type(report) is pytest.TestReport and (report.when == "call" or report.skipped):
-            decisive = report
-    if hasattr(decisive, "wasxfail"):
-        return "xfailed" if decisive.skipped else "xpassed", decisive
-    return "skipped" if decisive.skipped else "passed", decisive
 
 
 def complete(item: pytest.Item, reports: Reports) -> Reports:
@@ -65,7 +53,7 @@ def complete(item: pytest.Item, reports: Reports) -> Reports:
 
 
 def first_failure(reports: Iterable[pytest.TestReport]) -> pytest.TestReport | None:
-    """The report of a test's own first exception, be it expected or not."""
+    """Returns the report of a test's own first exception, be it expected or not."""
     found = [
         each for each in reports if each.failed or (each.skipped and hasattr(each, "wasxfail"))
     ]
@@ -83,10 +71,10 @@ def keep_one_failure(reports: Reports) -> None:
 
 
 def fail_in(
-    item: pytest.Item, execution: RunningTest, run: RankState, headline: str, sections: Sections
+    item: pytest.Item, test: RunningTest, state: RankState, headline: str, sections: Sections
 ) -> Reports:
-    """A rank's reports, with a failure of the controller's in the phase where it ended."""
-    reports = list(run.reports)
+    """Returns a rank's reports, with a failure added in the phase where it ended."""
+    reports = list(state.reports)
     if (
         (earlier := first_failure(reports))
         and earlier.failed
@@ -94,17 +82,17 @@ def fail_in(
     ):
         earlier.longrepr = FailureRepr(headline, earlier.longrepr, sections)
         return reports if reports[-1].when == "teardown" else complete(item, reports)
-    phase = run.phase if run.done is None else "call"
+    phase = state.phase if state.done is None else "call"
     # Whatever that phase or a later one said, such as a skip, is overruled.
     kept = {"setup": (), "call": ("setup",), "teardown": ("setup", "call")}[phase]
     reports = [each for each in reports if each.when in kept or each.failed]
     reports = [each for each in reports if not (each.skipped and phase == "call")]
     failure = make_report(item, phase, "failed", FailureRepr(headline, None, sections))
-    failure.duration = max(0, monotonic() - execution.started - sum(r.duration for r in reports))
+    failure.duration = max(0, monotonic() - test.started - sum(r.duration for r in reports))
     failure.start -= failure.duration
-    if run.reports:
-        failure.sections = list(run.reports[-1].sections)
-        failure.user_properties = run.reports[-1].user_properties
+    if state.reports:
+        failure.sections = list(state.reports[-1].sections)
+        failure.user_properties = state.reports[-1].user_properties
     if phase == "teardown":
         return [*reports, failure]
     teardown = make_report(item, "teardown", "passed")
@@ -112,9 +100,9 @@ def fail_in(
     return [*reports, failure, teardown]
 
 
-def evidence_of(runs: list[RankState], *, named: bool) -> Sections:
-    stacks = by_text({run.rank: tidy_stacks(run.stacks) for run in runs})
-    outputs = by_text({run.rank: last_lines(run.output) for run in runs})
+def evidence_of(ranks: list[RankState], *, named: bool) -> Sections:
+    stacks = by_text({state.rank: tidy_stacks(state.stacks) for state in ranks})
+    outputs = by_text({state.rank: last_lines(state.output) for state in ranks})
     return [
         (f"{title} of {owners}" if named else title, text)
         for title, texts in (("stacks", stacks), ("last output", outputs))
@@ -122,15 +110,46 @@ def evidence_of(runs: list[RankState], *, named: bool) -> Sections:
     ]
 
 
-def describe_death(execution: RunningTest, run: RankState) -> str:
-    assert run.exit_code is not None
-    blame = ", by the kernel for lack of memory," if execution.out_of_memory_kill else ""
-    return f"{describe_exit(run.exit_code)}{blame} during {run.phase}"
+def describe_death(test: RunningTest, state: RankState) -> str:
+    assert state.exit_code is not None
+    blame = ", by the kernel for lack of memory," if test.out_of_memory_kill else ""
+    return f"{describe_exit(state.exit_code)}{blame} during {state.phase}"
 
 
-def skip_reason(run: RankState) -> str | None:
-    for report in run.reports:
+def skip_reason(state: RankState) -> str | None:
+    for report in state.reports:
         if type(report) is pytest.TestReport and report.skipped and not hasattr(report, "wasxfail"):
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
             return str(reason).removeprefix("Skipped: ") or "no reason given"
     return None
+
+
+def reports_of(item: pytest.Item, attempt: Attempt) -> Reports:
+    """Returns reports that give a stored attempt's verdict."""
+    path, line, _ = item.location
+    match attempt.outcome:
+        case "failed" | "error":
+            headline = attempt.message or attempt.outcome
+            longrepr: object = FailureRepr(
+                headline, None, [("in the earlier run", attempt.details)]
+            )
+            when, outcome = "call" if attempt.outcome == "failed" else "setup", "failed"
+        case "skipped" | "xfailed":
+            longrepr = (path, (line or 0) + 1, f"Skipped: {attempt.message}")
+            when, outcome = "call", "skipped"
+        case _:
+            longrepr, when, outcome = None, "call", "passed"
+    result = make_report(item, when, outcome, longrepr)
+    result.duration = attempt.duration
+    result.start = attempt.started or time.time()
+    if attempt.outcome in ("xfailed", "xpassed"):
+        result.wasxfail = attempt.message
+    reports = [make_report(item, "setup", "passed")] if when == "call" else []
+    reports += result, make_report(item, "teardown", "passed")
+    for report in reports:
+        report.user_properties = list(attempt.properties)
+        report.sections = [
+            (title or "Captured stdout call", text)
+            for title, text in stored_sections.split(attempt.output)
+        ]
+    return reports

@@ -1,32 +1,51 @@
-"""Gives each test of a run its one verdict: retries it if that is due, publishes and records it."""
+"""Gives each test its one verdict. It decides on retries, and records and publishes the rest."""
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
+import functools
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element
 
 import pytest
 
-from pytest_muster.compat import ordering, reruns, xdist
-from pytest_muster.config.settings import Settings
-from pytest_muster.controller.attempts import attempt_of, reports_of
+from pytest_muster import keys
+from pytest_muster.compat import benchmarks, plugins, pytest_internals, reruns, xdist
+from pytest_muster.compat.node_ids import add_suite_properties
+from pytest_muster.controller.evidence import FailureRepr
 from pytest_muster.controller.plan import Plan
-from pytest_muster.controller.publisher import Publisher, excuse_if_unstable
-from pytest_muster.controller.reports import Reports, complete, without_running
+from pytest_muster.controller.reports import (
+    Reports,
+    Sections,
+    complete,
+    failed_in_call,
+    make_report,
+    reports_of,
+    without_running,
+)
 from pytest_muster.controller.running_test import RunningTest
 from pytest_muster.controller.start_policy import StartPolicy
-from pytest_muster.controller.verdicts import Verdict, judge
+from pytest_muster.controller.verdict import Verdict, attempt_of, judge
+from pytest_muster.history import records
 from pytest_muster.history.recorder import History
-from pytest_muster.history.records import NODE, Attempt
-from pytest_muster.metrics.plugin import gather_metrics
+from pytest_muster.history.records import NODE, Attempt, RunNote
+from pytest_muster.metrics.plugin import metrics_of
+from pytest_muster.protocol.messages import Recorded, Warned
 from pytest_muster.protocol.spec import StartRecipe
 from pytest_muster.reports.junit import cases
+from pytest_muster.reports.terminal import Running, Terminal
 from pytest_muster.scheduling.model import Task
+from pytest_muster.selection.unstable import excuse
 
 # A learned module appears together with those that were learned before it, which a test may notice.
 _FIRST_IMPORT = re.compile(r"sys\.modules|DID NOT WARN")
+_SLOW = 30.0
+_FLUSH_EVERY = 0.25
 
 
 class PreviousAttempt(NamedTuple):
@@ -44,157 +63,297 @@ class Tally:
 
 
 class Results:
+    """Owns the set of tests that still await a verdict, and their earlier attempts."""
+
     def __init__(
         self,
-        config: pytest.Config,
-        settings: Settings,
         plan: Plan,
         policy: StartPolicy,
         history: History,
+        terminal: Terminal,
+        publisher: Publisher,
     ) -> None:
+        self.plan = plan
+        self.policy = policy
+        self.history = history
+        self.terminal = terminal
+        self.publisher = publisher
         self.tally = Tally()
-        self.publisher = Publisher(config)
         self.awaited = set(range(len(plan.items)))
-        self.on_verdict: Callable[[pytest.Item, Attempt, bool], None] = lambda *_: None
-        self.before_publishing: Callable[[Reports], None] = lambda _: None
-        self.may_retry = True
-        self._settings = settings
-        self._plan = plan
-        self._policy = policy
-        self._history = history
+        self.cut_short: list[str] = []  # A signal has stopped these, and resuming repeats them.
+        self._rebuild = pytest_internals.ReportReader(publisher.config)
         self._earlier: dict[int, list[PreviousAttempt]] = {}
+        self._unexpected: set[str] = set()
+        self._flushed = 0.0
 
-    def refuse(self, test: int) -> None:
-        reason, is_error, is_unmet = self._plan.refusals[test]
-        reports = without_running(
-            self._plan.items[test], "failed" if is_error else "skipped", reason
-        )
-        self.tally.unmet += is_unmet and not is_error
-        self.settle(test, Verdict(reports, "unmet" if is_unmet else ""))
-
-    def replay(self, test: int, attempts: list[Attempt]) -> None:
-        """Take over the attempts that an earlier part of this run recorded."""
-        item = self._plan.items[test]
-        for attempt in attempts:
-            if attempt.final:
-                self.tally.resumed += 1
-                self.tally.unmet += attempt.cause == "unmet" and attempt.outcome == "skipped"
-                excuse_if_unstable(item, reports := reports_of(item, attempt))
-                self._publish(test, attempt, reports)
-                return
-            self._earlier.setdefault(test, []).append(
-                PreviousAttempt(attempt, reports_of(item, attempt))
-            )
-
-    def first_task(self, test: int) -> Task:
-        """A retry that a resumed run still owes runs alone, like any other."""
-        return (
-            self._plan.again(test, alone=True) if test in self._earlier else self._plan.tasks[test]
-        )
-
-    def judge(
-        self, execution: RunningTest, views: list[xdist.NodeStub], recipe: StartRecipe
+    def add_attempt(
+        self,
+        test: RunningTest,
+        origin: xdist.NodeStub | None,
+        recipe: StartRecipe,
+        *,
+        may_retry: bool,
     ) -> Task | None:
-        """Returns the task that repeats the test, if that is due and the run goes on."""
-        test, item = execution.test, self._plan.items[execution.test]
-        verdict = judge(item, execution)
-        gather_metrics([run.reports for run in execution.ranks], verdict.reports[0])
-        if views:
-            origin = {
-                "node": views[0], "worker_id": execution.worker, "item_index": test,
-                "testrun_uid": views[0].workerinput["testrunuid"],
+        """Judge an attempt that has ended. Returns the task that repeats the test, if any."""
+        number, item = test.number, self.plan.items[test.number]
+        for state in test.ranks:
+            state.reports = self._rebuild(state.report_data)
+        verdict = judge(item, test)
+        if origin:
+            fields = {
+                "node": origin, "worker_id": test.worker, "item_index": number,
+                "testrun_uid": origin.workerinput["testrunuid"],
             }  # fmt: skip
             for report in verdict.reports:
-                vars(report).update(origin)
-        if execution.nodes:
+                vars(report).update(fields)
+        if test.nodes:
             last = verdict.reports[-1]
-            last.user_properties = [*last.user_properties, (NODE, execution.nodes)]
-        for run in execution.ranks:
-            if run.done and run.done.imported and self._policy.learned_imports:
-                self._policy.learned_imports.learn(self._plan.tasks[test].file, run.done.imported)
-        if _is_void(execution, verdict, recipe):
-            return self._plan.again(test, alone=False) if self.may_retry else None
-        warned = [each for run in execution.ranks if run.done for each in run.done.warnings]
-        self.publisher.warnings(warned if len(execution.ranks) == 1 else dict.fromkeys(warned))
-        return self.settle(test, verdict, execution)
-
-    def settle(
-        self, test: int, verdict: Verdict, execution: RunningTest | None = None
-    ) -> Task | None:
-        item = self._plan.items[test]
-        excuse_if_unstable(item, verdict.reports)
-        attempt = attempt_of(item, verdict, execution)
-        earlier = self._earlier.get(test, [])
-        attempt.number = len(earlier) + 1
-        attempt.final = not (execution and self._is_retry_due(attempt, execution, earlier))
-        if not (execution and execution.was_cut_short):
-            self._history.record(attempt)
-        if attempt.final:
-            self._publish(test, attempt, verdict.reports)
+            last.user_properties = [*last.user_properties, (NODE, test.nodes)]
+        if self._learn_imports(test, verdict, recipe):
+            return self.plan.again(number, alone=False) if may_retry else None
+        if warned := [each for state in test.ranks if state.done for each in state.done.warnings]:
+            self.publisher.warnings(warned if len(test.ranks) == 1 else dict.fromkeys(warned))
+        attempt = self._settle(number, verdict, test)
+        if attempt.final or not may_retry:  # A resumed run makes up for a retry that is owed.
             return None
-        self._earlier[test] = [*earlier, PreviousAttempt(attempt, verdict.reports)]
-        if not self.may_retry:
-            return None  # a resumed run makes up for it
-        self.on_verdict(item, attempt, False)
-        return self._plan.again(test, alone=True)
+        self.terminal.attempt(item.nodeid, attempt)
+        return self.plan.again(number, alone=True)
 
-    def ran_here(self, test: int, reports: Reports) -> None:
-        """Record a test that has run in this process, and whose reports pytest has published."""
-        item = self._plan.items[test]
-        attempt = attempt_of(item, Verdict(reports or complete(item, [])), None)
-        attempt.number, attempt.final = len(self._earlier.pop(test, ())) + 1, True
-        self._history.record(attempt)
-        self.awaited.discard(test)
-        self.on_verdict(item, attempt, False)
+    def _learn_imports(self, test: RunningTest, verdict: Verdict, recipe: StartRecipe) -> bool:
+        """Note what the test imported. Returns whether preloading may have decided its result."""
+        task, is_void = self.plan.tasks[test.number], False
+        for done in (state.done for state in test.ranks if state.done):
+            if done.stale:
+                self.policy.avoid_stale(recipe, task.demand.shape, done.stale)
+                is_void = True
+            if done.imported and self.policy.learned_imports:
+                self.policy.learned_imports.learn(task.file, done.imported)
+        if recipe.learned and (failure := next((r for r in verdict.reports if r.failed), None)):
+            is_void |= bool(_FIRST_IMPORT.search(failure.longreprtext))
+        return is_void and not test.was_cut_short
 
-    def conclude(self, reason: str) -> None:
-        """The run is over. Account for each test that has no verdict."""
-        for test in sorted(self.awaited):
-            earlier = self._earlier.get(test)
-            if earlier and earlier[-1].attempt.cause != "contention":
-                attempt, reports = earlier.pop()  # its retry never came, so the failure stands
-                self._publish(test, dataclasses.replace(attempt, final=True), reports)
-            else:
-                self.tally.not_run += 1
-                self.publisher.not_run(self._plan.items[test], cases.not_run(reason))
-        self.awaited.clear()
+    def _settle(self, number: int, verdict: Verdict, test: RunningTest | None = None) -> Attempt:
+        _excuse_if_unstable(self.plan.items[number], verdict.reports)
+        attempt = attempt_of(self.plan.ids[number], verdict, test)
+        earlier = self._earlier.get(number, [])
+        attempt.number = len(earlier) + 1
+        attempt.final = not (test and self._is_retry_due(attempt, test, earlier))
+        if test and test.was_cut_short:
+            self.cut_short.append(attempt.test)
+        else:
+            self.history.record(attempt)
+        if attempt.final:
+            self._publish(number, attempt, verdict.reports)
+        else:
+            self._earlier[number] = [*earlier, PreviousAttempt(attempt, verdict.reports)]
+        return attempt
 
-    def _publish(self, test: int, attempt: Attempt, reports: Reports) -> None:
-        item, passed = self._plan.items[test], attempt.outcome not in ("failed", "error")
-        earlier = [each.attempt for each in self._earlier.pop(test, ())]
+    def _is_retry_due(
+        self, attempt: Attempt, test: RunningTest, earlier: list[PreviousAttempt]
+    ) -> bool:
+        if attempt.outcome not in ("failed", "error") or test.was_cut_short:
+            return False
+        if attempt.cause == "contention":
+            if not earlier:
+                return True
+            attempt.cause = "out-of-memory"  # A retry runs alone, so no other test is to blame.
+        allowed = self.plan.settings.retries
+        # pytest-rerunfailures cannot repeat a test whose process or gang is lost.
+        if attempt.cause in ("crash", "timeout") or self.plan.requests[test.number].backend:
+            allowed = max(allowed, reruns.allowed(self.plan.items[test.number]))
+        return sum(each.attempt.cause != "contention" for each in earlier) < allowed
+
+    def _publish(self, number: int, attempt: Attempt, reports: Reports) -> None:
+        item, passed = self.plan.items[number], attempt.outcome not in ("failed", "error")
+        earlier = [each.attempt for each in self._earlier.pop(number, ())]
         is_flaky = passed and any(each.cause != "contention" for each in earlier)
         if earlier and passed:
             (self.tally.flaky if is_flaky else self.tally.contention).append(item.nodeid)
-        self.awaited.discard(test)
-        if ordering.is_depended_on(item):
-            self._plan.results_depended_on[test] = attempt.outcome in ("passed", "xpassed")
-        self.before_publishing(reports)
-        self.on_verdict(item, attempt, is_flaky)
+        self.awaited.discard(number)
+        if number in self.plan.depended_on:
+            self.plan.results_depended_on[number] = attempt.outcome in ("passed", "xpassed")
+        self.terminal.attempt(item.nodeid, attempt, is_flaky=is_flaky)
         self.publisher.test(
             item, reports, [cases.earlier_attempt(each, passed) for each in earlier]
         )
 
-    def _is_retry_due(
-        self, attempt: Attempt, execution: RunningTest, earlier: list[PreviousAttempt]
-    ) -> bool:
-        if attempt.outcome not in ("failed", "error") or execution.was_cut_short:
-            return False
-        causes = [each.attempt.cause for each in earlier]
-        if attempt.cause == "contention":
-            if not earlier:
-                return True
-            attempt.cause = "out-of-memory"  # retries run alone
-        allowed = self._settings.retries
-        if attempt.cause in ("crash", "timeout") or self._plan.requests[execution.test].backend:
-            allowed = max(allowed, reruns.allowed(self._plan.items[execution.test]))
-        return len(causes) - causes.count("contention") < allowed
+    # Verdicts that no worker gives
+
+    def refuse(self, number: int) -> None:
+        reason, is_error, is_unmet = self.plan.not_runnable[number]
+        outcome = "failed" if is_error else "skipped"
+        self.tally.unmet += is_unmet and not is_error
+        reports = without_running(self.plan.items[number], outcome, reason)
+        self._settle(number, Verdict(reports, "unmet" if is_unmet else ""))
+
+    def fail_before_setup(self, number: int, reason: str) -> None:
+        self._settle(number, Verdict(without_running(self.plan.items[number], "failed", reason)))
+
+    def fail_as_crashed(self, number: int, reason: str) -> None:
+        self._settle(number, Verdict(failed_in_call(self.plan.items[number], reason), "crash"))
+
+    def ran_here(self, number: int, reports: Reports) -> None:
+        """Record a test that has run in this process, and whose reports pytest has published."""
+        item = self.plan.items[number]
+        attempt = attempt_of(self.plan.ids[number], Verdict(reports or complete(item, [])), None)
+        attempt.number, attempt.final = len(self._earlier.pop(number, ())) + 1, True
+        self.history.record(attempt)
+        self.awaited.discard(number)
+        self.terminal.attempt(item.nodeid, attempt)
+
+    def replay(self, unfinished: records.Run) -> None:
+        """Take over the attempts that an earlier part of this run has recorded."""
+        self.publisher.earlier_errors(unfinished.findings)
+        by_test = defaultdict(list)
+        for attempt in unfinished.attempts:
+            by_test[attempt.test].append(attempt)
+        for number, item in enumerate(self.plan.items):
+            for attempt in by_test.pop(self.plan.ids[number], ()):
+                reports = reports_of(item, attempt)
+                if not attempt.final:
+                    self._earlier.setdefault(number, []).append(PreviousAttempt(attempt, reports))
+                    continue
+                self.tally.resumed += 1
+                self.tally.unmet += attempt.cause == "unmet" and attempt.outcome == "skipped"
+                _excuse_if_unstable(item, reports)
+                self._publish(number, attempt, reports)
+                break
+
+    def first_tasks(self) -> list[Task]:
+        """Returns a task for each awaited test. A retry that a resumed run owes runs alone."""
+        return [
+            self.plan.again(number, alone=True) if number in self._earlier else task
+            for number, task in self.plan.tasks.items()
+            if number in self.awaited
+        ]
+
+    def conclude(self, reason: str) -> None:
+        """The run is over. Account for each test that has no verdict."""
+        for number in sorted(self.awaited):
+            earlier = self._earlier.get(number)
+            if earlier and earlier[-1].attempt.cause != "contention":
+                attempt, reports = earlier.pop()  # Its retry never came, so the failure stands.
+                self._publish(number, dataclasses.replace(attempt, final=True), reports)
+            else:
+                self.tally.not_run += 1
+                self.publisher.not_run(self.plan.items[number], cases.not_run(reason))
+        self.awaited.clear()
+
+    # What belongs to no single verdict
+
+    def add_worker_error(
+        self, worker: str, headline: str, evidence: Sections, *, is_after_test: bool = False
+    ) -> None:
+        self.terminal.say(headline)
+        self.publisher.worker_error(worker, FailureRepr(headline, None, evidence), is_after_test)
+
+    def add_unexpected_tests(self, tests: list[str]) -> None:
+        if set(tests) - self._unexpected:
+            self._unexpected.update(tests)
+            headline = "a worker collected tests that the controller did not, so they never run"
+            self.add_worker_error("collection", headline, [("tests", "\n".join(tests))])
+
+    def tick(self, now: float, running: Sequence[RunningTest]) -> None:
+        """Show the running tests, and store what has been recorded."""
+        plan = self.plan
+        for test in running:
+            test.slow_after = test.slow_after or min(_SLOW, plan.limits[test.number].seconds / 2)
+            if now - test.started > test.slow_after:
+                self.terminal.slow(test.slow_after, plan.items[test.number].nodeid)
+                test.slow_after *= 4
+        shown = [Running(t.worker, now - t.started, plan.items[t.number].nodeid) for t in running]
+        self.terminal.refresh(now, shown)
+        if now - self._flushed > _FLUSH_EVERY:
+            self._flushed = now
+            self.history.flush([*self.cut_short, *(plan.ids[test.number] for test in running)])
 
 
-def _is_void(execution: RunningTest, verdict: Verdict, recipe: StartRecipe) -> bool:
-    """Whether modules that were imported ahead may have decided the result."""
-    if execution.was_cut_short:
-        return False
-    if any(run.done and run.done.stale for run in execution.ranks):
-        return True
-    failure = next((report for report in verdict.reports if report.failed), None)
-    return bool(recipe.learned and failure and _FIRST_IMPORT.search(failure.longreprtext))
+def _excuse_if_unstable(item: pytest.Item, reports: Reports) -> None:
+    if keys.UNSTABLE in item.stash:
+        for report in reports:
+            excuse(report, item.stash[keys.UNSTABLE])
+
+
+class Publisher:
+    """Hands results to pytest's hooks, as if the tests had run in this process."""
+
+    def __init__(self, config: pytest.Config, *, is_inside_protocol: bool = False) -> None:
+        """With `is_inside_protocol`, pytest's loop has called `pytest_runtest_protocol` here."""
+        self.config = config
+        self._is_inside_protocol = is_inside_protocol
+        self._observers = plugins.Observers(config) if plugins.observers(config) else None
+        self._attributes: dict[str, list[tuple[str, str]]] = {}
+        self._properties: set[tuple[str, str]] = set()
+        self._failed_workers = 0
+        if benchmarks.is_timing(config):
+            config.pluginmanager.register(benchmarks.BenchmarkReceiver(config))
+
+    def test(self, item: pytest.Item, reports: Reports, extra: Sequence[Element] = ()) -> None:
+        if keys.METRICS in vars(reports[0]):
+            metrics_of(self.config)  # This registers the plugin that stores them.
+        pytest_internals.compact(item, reports)
+        if self._observers and not self._is_inside_protocol:
+            self._observers.around(item, lambda: self._call_hooks(item, reports, extra))
+        else:
+            self._call_hooks(item, reports, extra)
+
+    def _call_hooks(self, item: pytest.Item, reports: Reports, extra: Sequence[Element]) -> None:
+        hook = self.config.hook
+        hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        for report in reports:
+            if report is reports[-1] and (extra or item.nodeid in self._attributes):
+                attributes = self._attributes.pop(item.nodeid, ())
+                pytest_internals.add_to_case(self.config, report, extra, attributes)
+            hook.pytest_runtest_logreport(report=report)
+            if report.failed and self._observers:
+                self._observers.tell_of_failure(item, report)
+        hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+    def not_run(self, item: pytest.Item, result: Element) -> None:
+        # A skip would make --last-failed forget that the test had failed.
+        pytest_internals.add_case(self.config, make_report(item, "teardown", "passed"), result)
+
+    def warnings(self, found: Iterable[Warned]) -> None:
+        for each in found:
+            category = _warning_class(*each.category)
+            text = Warning.__new__(category, each.text)
+            message = warnings.WarningMessage(text, category, each.filename, each.line)
+            self.config.hook.pytest_warning_recorded.call_historic(
+                kwargs={
+                    "warning_message": message, "when": each.when, "nodeid": each.nodeid,
+                    "location": None,
+                }
+            )  # fmt: skip
+
+    def recorded(self, record: Recorded) -> None:
+        if record.nodeid is not None:
+            self._attributes.setdefault(record.nodeid, []).append((record.name, record.value))
+        elif (pair := (record.name, record.value)) not in self._properties:
+            self._properties.add(pair)  # Each worker's session repeats it.
+            add_suite_properties(self.config, {record.name: record.value})
+
+    def worker_error(self, worker: str, failure: FailureRepr, is_after_test: bool) -> None:
+        """An error that belongs to no test gets a case of its own, so that CI shows it."""
+        self._failed_workers += 1
+        self._error(
+            f"muster::worker_error_{self._failed_workers}[{worker}]", failure, is_after_test
+        )
+
+    def earlier_errors(self, notes: Iterable[RunNote]) -> None:
+        """Repeat those errors of a resumed run that it will not meet again."""
+        for note in notes:
+            self._failed_workers += note.kind in records.ERRORS  # No name may be given twice.
+            if note.kind == "aftermath":
+                self._error(note.title, note.details, is_after_test=True)
+
+    def _error(self, name: str, failure: FailureRepr | str, is_after_test: bool) -> None:
+        report = pytest.CollectReport(name, "failed", failure, [], is_after_test=is_after_test)
+        self.config.hook.pytest_collectreport(report=report)
+
+
+@functools.cache
+def _warning_class(module: str, name: str, built_in: str) -> type[Warning]:
+    # A class of the same name stands in, because importing the real one could start a framework.
+    base: Any = getattr(builtins, built_in, Warning)
+    stand_in: type[Warning] = type(name, (base,), {"__module__": module})
+    return base if name == base.__name__ else stand_in

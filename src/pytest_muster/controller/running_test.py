@@ -1,34 +1,36 @@
-"""What is known of one execution of one test, rank by rank."""
+"""What the controller knows of one attempt at a test, and of the memory that it leaves behind."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
-import pytest
+from pytest_muster.protocol.messages import Blocked, Done, Raised, ReportData, Sampled
+from pytest_muster.scheduling.model import Retained, Shape
 
-from pytest_muster.node.orders import Sampled
-from pytest_muster.protocol.messages import Blocked, Done, Raised
+if TYPE_CHECKING:
+    import pytest
 
-_TO_BE_SURE_OF_A_STALL = 1.5
-
-
-def worker_title(name: str, nodes: str) -> str:
-    return f"worker {name} on {nodes}" if nodes else f"worker {name}"
+_BLOCKED_EXPIRES = 1.0  # A rank that still waits has repeated its `Blocked` by then.
 
 
 @dataclass(slots=True)
 class RankState:
+    """One rank's part in the attempt."""
+
     rank: int
     phase: str = "setup"
-    reports: list[pytest.TestReport] = field(default_factory=list)
+    report_data: list[ReportData] = field(default_factory=list)
+    reports: list[pytest.TestReport] = field(default_factory=list)  # rebuilt once the test ends
     raised: Raised | None = None
-    arrived: bool = False  # it waits before teardown
+    at_teardown: bool = False  # It waits for its next ticket.
     done: Done | None = None
-    waits_since: float = 0.0  # when it arrived, or was done
-    answered: bool = False  # an interruption has reached it
+    waits_since: float = 0.0  # when it reached its teardown, or was done
+    acknowledged: bool = False  # An interruption has been raised in it.
     blocked: Blocked | None = None
     blocked_at: float = 0.0
-    stopped: bool = False  # by us, for another rank's failure
+    stopped: bool = False  # The supervisor has stopped it, so it is not to blame.
     exit_code: int | None = None  # if it died before it was done
     died_at: float = 0.0
     stacks: str = ""
@@ -39,12 +41,13 @@ class RankState:
         return self.exit_code is not None and not self.stopped
 
     def waiting_place(self, now: float) -> str | None:
-        """Where it waits for other ranks, if it does."""
-        return self.blocked.place if self.blocked and now - self.blocked_at < 1.0 else None
+        """Returns where it waits for other ranks, if it does."""
+        is_current = now - self.blocked_at < _BLOCKED_EXPIRES
+        return self.blocked.place if self.blocked and is_current else None
 
-    def whereabouts(self, now: float) -> str:
-        """Empty if it is simply still at work."""
-        if self.done or self.arrived:
+    def location(self, now: float) -> str:
+        """Returns how far it has got, or nothing if it is simply still at work."""
+        if self.done or self.at_teardown:
             return "had finished its teardown" if self.done else "had finished the test"
         place = self.waiting_place(now)
         return f"waited in {place}" if place else ""
@@ -54,42 +57,35 @@ class RankState:
 class Interruption:
     """Why the controller interrupted a test."""
 
-    kind: str  # "timeout", "stall" or "signal"
+    kind: Literal["timeout", "stall", "signal"]
     reason: str
     phase: str
-    whereabouts: dict[int, str]  # of each rank at that moment
+    locations: dict[int, str]  # of each rank at that moment
 
 
 @dataclass(slots=True)
 class RunningTest:
-    test: int
+    """One attempt, from its setup until every rank is done or dead."""
+
+    number: int
     ranks: list[RankState]
     started: float  # by the monotonic clock
-    worker: str
-    nodes: str = ""  # their names, in a cluster
-    alarm: Interruption | None = None
-    shared: bool = False  # whether other gangs were alive meanwhile
+    interruption: Interruption | None = None
+    is_withdrawn: bool = False  # The run ends in this test, which gets no verdict.
+    shared: bool = False  # Other gangs were alive on its nodes meanwhile.
     out_of_memory_kill: bool = False
     descendant_memory: int = 0  # for each rank
-    gpu_model: str = ""
     gpu_peaks: dict[str, int] | None = field(default_factory=dict)  # as sampled from outside
+    # The dispatcher fills in the rest.
+    worker: str = ""
+    nodes: str = ""  # their names, in a cluster
+    gpu_model: str = ""
     slow_after: float = 0.0
 
     @property
-    def title(self) -> str:
-        return worker_title(self.worker, self.nodes)
-
-    @property
-    def interruption(self) -> Interruption | None:
-        """The alarm, unless every rank had ended before it came."""
-        was_in_time = self.alarm and any(not r.done or r.done.interrupted for r in self.ranks)
-        return self.alarm if was_in_time else None
-
-    @property
     def was_cut_short(self) -> bool:
-        """By a signal to the run. It then has no verdict of its own, and resuming repeats it."""
-        alarm = self.interruption
-        return alarm is not None and alarm.kind == "signal"
+        """A test that a signal to the run has stopped is not recorded, so resuming repeats it."""
+        return self.interruption is not None and self.interruption.kind == "signal"
 
     def add_sample(self, sample: Sampled) -> None:
         self.descendant_memory = max(self.descendant_memory, sample.descendant_memory)
@@ -100,8 +96,8 @@ class RunningTest:
                 self.gpu_peaks[gpu] = max(share, self.gpu_peaks.get(gpu, 0))
 
     def peaks(self) -> tuple[int | None, tuple[int, ...] | None]:
-        """A test's RAM for one rank, and its memory on each GPU that it used. None is unknown."""
-        usages = [run.done.usage for run in self.ranks if run.done]
+        """Returns the RAM of one rank, and the memory on each GPU in use. None is unknown."""
+        usages = [state.done.usage for state in self.ranks if state.done]
         sizes = [usage.memory for usage in usages if usage.memory is not None]
         memory = max(sizes) + self.descendant_memory if sizes else None
         if self.gpu_peaks is None or any(usage.gpu_memory is None for usage in usages):
@@ -119,27 +115,61 @@ class RunningTest:
         found.sort(reverse=True)
         return memory, (max(1, found[0] - earlier), *found[1:])
 
+    def unfinished(self) -> list[RankState]:
+        """Returns the ranks that are neither done nor dead."""
+        return [state for state in self.ranks if state.exit_code is None and not state.done]
+
     def still_testing(self) -> list[RankState]:
-        """The ranks that have yet to get to their teardown, or to a failure of their own."""
+        """Returns the ranks that have reached neither their teardown nor a failure of their own."""
         return [
-            run
-            for run in self.ranks
-            if run.exit_code is None
-            and not (run.done or run.arrived or run.raised or run.phase == "teardown")
+            state
+            for state in self.unfinished()
+            if not (state.at_teardown or state.raised or state.phase == "teardown")
         ]
 
-    def is_stalled(self, now: float) -> bool:
-        """Whether some ranks have finished, and all the others wait for them."""
-        unfinished = [run for run in self.ranks if not (run.arrived or run.done)]
-        if self.alarm or len(unfinished) in (0, len(self.ranks)):
+    def is_stalled(self, now: float, seconds: float) -> bool:
+        """Returns whether some ranks have finished, and all the others have waited this long."""
+        behind = [state for state in self.ranks if not (state.at_teardown or state.done)]
+        if self.interruption or len(behind) in (0, len(self.ranks)):
             return False
-        since_last_arrival = now - max(run.waits_since for run in self.ranks)
-        for run in unfinished:
-            if not (run.blocked and run.waiting_place(now)):
+        since_last_arrival = now - max(state.waits_since for state in self.ranks)
+        for state in behind:
+            if not (state.blocked and state.waiting_place(now)):
                 return False
-            _, seconds, is_idle, spins = run.blocked
-            # Ranks that spin look the same whether they wait, or work among themselves.
-            patience = _TO_BE_SURE_OF_A_STALL * (6 if spins and unfinished[1:] else 1)
-            if min(seconds, since_last_arrival) < patience or not (is_idle or spins):
+            _, waited, is_idle, spins = state.blocked
+            # Ranks that spin look the same whether they wait or work among themselves.
+            needed = seconds * (6 if spins and behind[1:] else 1)
+            if min(waited, since_last_arrival) < needed or not (is_idle or spins):
                 return False
         return True
+
+
+class GangMemory:
+    """Owns the figures of what one gang keeps between its tests."""
+
+    def __init__(self, shape: Shape, gpu_sizes: Sequence[int]) -> None:
+        self.gpu_peak = 0  # in its last test, or a guess if that is unknown
+        self._shape = shape
+        self._gpu_sizes = gpu_sizes
+        self._retained = [Retained()] * shape.ranks
+
+    def total(self) -> Retained:
+        """The ranks' figures add up, except on GPUs of which each rank has its own."""
+        memory, on_gpu, surplus, surplus_on_gpu = zip(*self._retained, strict=True)
+        combine: Callable[[Any], int] = max if self._shape.gpus >= self._shape.ranks else sum
+        return Retained(sum(memory), combine(on_gpu), sum(surplus), combine(surplus_on_gpu))
+
+    def update(self, test: RunningTest) -> tuple[int | None, Retained | None]:
+        """Returns the GPU peak for the scheduler, and what the gang keeps if that has changed."""
+        gpu_peak, has_changed = None, False
+        for state in test.ranks:
+            if state.done and state.done.held:
+                self._retained[state.rank], has_changed = state.done.held, True
+        if sizes := self._gpu_sizes:
+            gpu_peaks = test.peaks()[1]
+            gpu_peak = None if gpu_peaks is None else max(gpu_peaks, default=0)
+            self.gpu_peak = min(sizes) // 4 if gpu_peak is None else gpu_peak
+            # A test that ran out of memory needs more than it was seen to take.
+            if any(state.done and state.done.ran_out_of == "gpu" for state in test.ranks):
+                gpu_peak = max(sizes) // 2 + (gpu_peak or 0)
+        return gpu_peak, self.total() if has_changed else None

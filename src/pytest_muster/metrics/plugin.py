@@ -1,14 +1,13 @@
 """Carries metrics on a test's reports, to the process that owns the history.
 
-Registered only once a test asks for `record_metric`, or a report arrives with metrics on it.
+It is registered only once a test asks for `record_metric`, or a report arrives with metrics on it.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator
 from dataclasses import asdict, replace
-from time import monotonic
 from typing import Any, SupportsFloat
 
 import pytest
@@ -19,28 +18,17 @@ from pytest_muster.config.settings import history_location
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import Metric
 from pytest_muster.metrics.figures import make_metric
+from pytest_muster.util.clock import monotonic
 
-_NAME = "muster-metrics"
 _SAVE_EVERY = 1.0
 
 
 def metrics_of(config: pytest.Config) -> Metrics:
-    if not config.pluginmanager.hasplugin(_NAME):
-        config.pluginmanager.register(Metrics(config), _NAME)
-    plugin = config.pluginmanager.get_plugin(_NAME)
+    if not config.pluginmanager.hasplugin(keys.METRICS):
+        config.pluginmanager.register(Metrics(config), keys.METRICS)
+    plugin = config.pluginmanager.get_plugin(keys.METRICS)
     assert isinstance(plugin, Metrics)
     return plugin
-
-
-def gather_metrics(
-    sent: Iterable[Sequence[pytest.TestReport]], published: pytest.TestReport
-) -> None:
-    """Move the metrics of all ranks to one report, as a verdict leaves most reports out."""
-    found = [
-        each for rank in sent for report in rank for each in vars(report).pop(keys.METRICS, ())
-    ]
-    if found:
-        setattr(published, keys.METRICS, found)
 
 
 class Metrics:
@@ -48,7 +36,7 @@ class Metrics:
         self._config = config
         self._unreported: list[Metric] = []
         self._received: list[Metric] = []
-        self._history: History | None = None  # where no controller has one
+        self._history: History | None = None  # A run without a controller opens its own.
         self._saved = -math.inf
         self._warnings: list[str] = []
 
@@ -71,10 +59,11 @@ class Metrics:
             setattr(report, keys.METRICS, plain)
         return report
 
-    def receive(self, report: pytest.TestReport) -> None:
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         config = self._config
-        if hasattr(config, "workerinput") or keys.IN_WORKER in config.stash:
-            return  # the report travels on
+        # A worker's report travels on, with its metrics.
+        if hasattr(config, "workerinput") or not hasattr(report, keys.METRICS):
+            return
         figures = [Metric(**fields) for fields in getattr(report, keys.METRICS)]
         if keys.HISTORY in config.stash:
             config.stash[keys.HISTORY].record_metrics(figures, config.rootpath)
@@ -82,7 +71,7 @@ class Metrics:
             self._received += figures
 
     def pytest_runtest_logfinish(self) -> None:
-        # Between tests, when no mock is in place, and soon, as the next test may crash pytest.
+        # No mock is in place between tests, and the next test may crash pytest.
         if self._received and monotonic() - self._saved > _SAVE_EVERY:
             self._save()
 

@@ -1,1 +1,1 @@
-"""One machine's side of a run: starts, signals and measures the processes that are on it."""
+"""One machine's side of a run: it starts, signals and measures the processes that are on it."""

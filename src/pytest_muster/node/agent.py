@@ -1,168 +1,237 @@
-"""Carries out the controller's orders on this machine, and tells what its gangs say and do.
+"""Carries out the controller's commands on one machine, and reports what its gangs do.
 
-It decides nothing: deadlines and verdicts are the controller's, wherever that runs.
+It decides nothing: deadlines and verdicts belong to the controller, wherever that runs.
 """
 
 from __future__ import annotations
 
+import shutil
 import signal
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator
 from time import sleep
+from typing import Any
 
 from pytest_muster.machine import limits
 from pytest_muster.machine.gpus import Driver
-from pytest_muster.node import orders
 from pytest_muster.node.early import EarlyWorkers
 from pytest_muster.node.host import Host
-from pytest_muster.node.orders import News
-from pytest_muster.node.party import LocalGang
-from pytest_muster.node.sampler import GpuReleaseWaiter, Sampler
+from pytest_muster.node.sampler import GpuReleaseWaiter, SampledGang, SampledTest, Sampler
 from pytest_muster.node.templates import Templates
+from pytest_muster.processes import output
 from pytest_muster.processes.reaper import Exited
-from pytest_muster.processes.supervisor import GangProcesses, Gone
+from pytest_muster.processes.supervisor import GangProcesses, Gone, Template
 from pytest_muster.protocol import messages
-from pytest_muster.protocol.spec import Invocation
+from pytest_muster.protocol.messages import AgentEvent, ExitEvidence, GangEvent, NodeCommand
+from pytest_muster.protocol.spec import Invocation, OutputFiles
 from pytest_muster.util.clock import monotonic
 
-_ECHO_EVERY = 0.1
+_FORWARD_OUTPUT_EVERY = 0.1
+_KILLING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+
+
+class LocalGang(SampledGang):
+    """Owns one gang's ranks on this machine, and their files. Rank numbers are gang-wide."""
+
+    def __init__(
+        self, number: int, processes: GangProcesses, ranks: range, template: Template
+    ) -> None:
+        super().__init__(number, processes, ranks)
+        self.template = template
+        self.is_abandoned = False
+        self._followers: dict[int, output.Follower] = {}
+        self._signalled: dict[int, int] = {}  # the last signal to each rank in this test
+
+    def signal(self, rank: int, number: int) -> None:
+        if self._signalled.get(rank) != signal.SIGKILL:
+            self._signalled[rank] = number
+        self.processes.signal(self.ranks.index(rank), number)
+
+    def follow_output(self, rank: int) -> None:
+        self._followers[rank] = output.Follower(self._files(rank).uncaptured)
+
+    def enter_test(self, rank: int, test: int) -> None:
+        self.test = self.test or SampledTest(test, monotonic())
+        self.test.ranks.add(rank)
+
+    def leave_test(self, rank: int) -> None:
+        if self.test:
+            self.test.ranks.discard(rank)
+            self.test = self.test if self.test.ranks else None
+
+    def new_output(self) -> Iterator[GangEvent]:
+        for rank, follower in self._followers.items():
+            if text := follower.read():
+                yield GangEvent(self.number, rank, messages.Output(text))
+
+    def stacks_if_signalled(self, rank: int) -> ExitEvidence | None:
+        if self._signalled.get(rank, signal.SIGKILL) == signal.SIGKILL:
+            return None
+        del self._signalled[rank]
+        path = self._files(rank).stacks
+        stacks = output.tail(path)
+        path.write_bytes(b"")  # The test may have ended just in time, and others may follow it.
+        return ExitEvidence(stacks)
+
+    def evidence(self, rank: int, code: int) -> ExitEvidence:
+        files = self._files(rank)
+        texts = (output.tail(path) for path in (files.uncaptured, files.stdout, files.stderr))
+        return ExitEvidence(
+            output.tail(files.stacks),
+            "\n".join(text.rstrip("\n") for text in texts if text),
+            killed_externally=-code in _KILLING_SIGNALS and self._signalled.get(rank) != -code,
+        )
+
+    def close(self) -> None:
+        for follower in self._followers.values():
+            follower.close()
+        shutil.rmtree(self.processes.folder, ignore_errors=True)
+
+    def _files(self, rank: int) -> OutputFiles:
+        return OutputFiles.of(self.processes.folder, rank)
 
 
 class NodeAgent:
+    """Owns the gangs on this machine, from their start until their GPU memory is awaited."""
+
     def __init__(
         self,
         host: Host,
         driver: Driver | None,
         templates: Templates,
         invocation: Callable[[], Invocation],
-        level_every: float,
+        usage_every: float,
         early: EarlyWorkers | None = None,
     ) -> None:
-        """`invocation` is asked for once, when the first gang starts."""
+        """`invocation` is called once, when the first gang starts."""
         self._early = early
         self._host = host
         self._driver = driver
         self._templates = templates
         self._supervisor = templates.supervisor
         self._invocation: Callable[[], Invocation] | None = invocation
-        self._level_every = level_every
-        self._parties: dict[int, LocalGang] = {}  # until they are released
+        self._usage_every = usage_every
+        self._gangs: dict[int, LocalGang] = {}
         self._living: dict[GangProcesses, LocalGang] = {}
-        self._answers: deque[News] = deque()
+        self._answers: deque[GangEvent] = deque()
         self._sampler = Sampler(driver, host.gpus)
-        self._returning = GpuReleaseWaiter(self._sampler)
+        self._gpu_release = GpuReleaseWaiter(self._sampler)
         self._kernel_kills = limits.out_of_memory_kills()
-        self._echo_due = self._level_due = 0.0
+        self._output_due = self._usage_due = 0.0
 
-    def obey(self, gang: int, order: orders.NodeCommand) -> None:
-        if isinstance(order, orders.StartRanks):
-            self._start(gang, order)
-        elif isinstance(order, orders.AwaitGpuMemory):
-            self._returning.expect(self._parties.pop(gang), order.gpu_memory)
-        elif (party := self._parties.get(gang)) and party.gang in self._living:
-            self._pass_on(party, order)
+    def execute(self, number: int, command: NodeCommand) -> None:
+        if isinstance(command, messages.StartRanks):
+            self._start(number, command)
+            return
+        gang = self._gangs.get(number)
+        is_for_the_dead = isinstance(command, messages.AwaitGpuMemory)
+        if gang is None or not (is_for_the_dead or gang.processes in self._living):
+            return
+        processes = gang.processes
+        match command:
+            case messages.GiveTickets(tickets):
+                for queue in processes.tickets:
+                    queue.give(tickets)
+            case messages.TakeBack():
+                answer = messages.TakenBack(len(processes.tickets[0].take_back()))
+                self._answers.append(GangEvent(number, gang.ranks[0], answer))
+            case messages.Send(rank, message):
+                processes.channels[gang.ranks.index(rank)].try_send(message)
+            case messages.SendSignal(rank, signal_number):
+                gang.signal(rank, signal_number)
+            case messages.Kill():
+                for rank in gang.ranks:
+                    gang.signal(rank, signal.SIGKILL)
+                if not processes.pids:
+                    processes.reaper.try_send("end")
+            case messages.Abandon():
+                gang.is_abandoned = True
+                processes.reaper.socket.shutdown(socket.SHUT_RDWR)
+            case messages.AwaitGpuMemory(size):
+                self._gpu_release.expect(self._gangs.pop(number), size)
 
-    def _start(self, number: int, order: orders.StartRanks) -> None:
-        recipe, spec = order
+    def _start(self, number: int, command: messages.StartRanks) -> None:
+        recipe, spec = command.recipe, command.spec
         if self._invocation:
             self._invocation().save(self._supervisor.folder)
             self._invocation = None
         if self._driver and self._host.gpus:
             by_uuid = {gpu.uuid: gpu for gpu in self._host.gpus}
-            visible = [by_uuid[uuid] for uuid in spec.visible_gpus]
-            spec.environment |= self._driver.visibility(visible)
+            spec.environment |= self._driver.visibility([by_uuid[u] for u in spec.visible_gpus])
         ranks = spec.site.ranks
         if self._early is not None and (taken := self._early.take(recipe, spec)):
-            gang, template = taken
+            processes, template = taken
         else:
             folder = self._supervisor.folder / str(number)
             folder.mkdir()
             spec.save(folder)
             template = self._templates.get(recipe)
-            gang = self._supervisor.start(template, folder, len(ranks))
-        self._parties[number] = self._living[gang] = LocalGang(number, gang, ranks, template)
+            processes = self._supervisor.start(template, folder, len(ranks))
+        self._gangs[number] = self._living[processes] = LocalGang(
+            number, processes, ranks, template
+        )
 
-    def _pass_on(self, party: LocalGang, order: orders.NodeCommand) -> None:
-        gang = party.gang
-        match order:
-            case orders.GiveTickets(tickets):
-                for queue in gang.tickets:
-                    queue.give(tickets)
-            case orders.TakeBack():
-                answer = orders.TakenBack(len(gang.tickets[0].take_back()))
-                self._answers.append((party.number, party.ranks[0], answer))
-            case orders.Send(rank, message):
-                gang.channels[party.ranks.index(rank)].try_send(message)
-            case orders.SendSignal(rank, number):
-                party.signal(rank, number)
-            case orders.Kill():
-                for rank in party.ranks:
-                    party.signal(rank, signal.SIGKILL)
-                if not gang.pids:
-                    gang.reaper.try_send("end")
-            case orders.Abandon():
-                party.is_abandoned = True
-                gang.reaper.socket.shutdown(socket.SHUT_RDWR)
-
-    def poll(self) -> Iterator[News]:
-        """Wait briefly for news. Orders may be given while it is read."""
+    def poll(self) -> Iterator[AgentEvent]:
+        """Wait briefly for events. Commands may be executed while they are read."""
         if self._early is not None:
             self._early.end_first_wave()
             self._early = None
         sampler = self._sampler
         sampler.take(self._living.values(), monotonic())
-        patience = 0 if sampler.has_samples or self._answers else sampler.period / 2
-        for gang, index, message in self._supervisor.poll(patience):
+        timeout = 0 if sampler.has_samples or self._answers else sampler.period / 2
+        for processes, index, data in self._supervisor.poll(timeout):
             while self._answers:
                 yield self._answers.popleft()
-            yield from self._hear(self._living[gang], index, messages.unpack(message))
+            gang = self._living[processes]
+            yield from self._receive(gang, gang.ranks[max(0, index)], data)
         while self._answers:
             yield self._answers.popleft()
         yield from sampler.commit()
         now = monotonic()
-        yield from self._returning.back(now)
-        if now >= self._echo_due:
-            self._echo_due = now + _ECHO_EVERY
-            for party in list(self._living.values()):
-                yield from party.echo()
-        if now >= self._level_due:
-            self._level_due = now + self._level_every
-            yield orders.NO_GANG, 0, sampler.level()
+        yield from self._gpu_release.freed(now)
+        if now >= self._output_due:
+            self._output_due = now + _FORWARD_OUTPUT_EVERY
+            for gang in list(self._living.values()):
+                yield from gang.new_output()
+        if now >= self._usage_due:
+            self._usage_due = now + self._usage_every
+            yield sampler.usage()
 
-    def _hear(self, party: LocalGang, index: int, message: object) -> Iterator[News]:
-        rank = party.ranks[max(0, index)]
-        match message:
-            case messages.Phase(test):
-                party.entered(rank, test)
-            case messages.Done():
-                party.left_test(rank)
-                yield from party.echo()
-                if stacks := party.stacks_if_signalled(rank):
-                    yield party.number, rank, stacks
-            case messages.Ready():
-                party.became_ready(rank)
-            case Exited(_, code):
-                party.left_test(rank)
-                yield party.number, rank, self._examine(party, rank, code)
-            case Gone():
-                yield from party.echo()
-                message = self._part_with(party)
-        yield party.number, rank, message
+    def _receive(self, gang: LocalGang, rank: int, data: Any) -> Iterator[GangEvent]:
+        """Evidence and output go ahead of the message that they explain."""
+        message: messages.GangMessage
+        if isinstance(data, Exited):
+            gang.leave_test(rank)
+            yield GangEvent(gang.number, rank, self._examine(gang, rank, data.code))
+            message = messages.RankExited(data.code)
+        elif isinstance(data, Gone):
+            yield from gang.new_output()
+            message = self._remove(gang)
+        elif isinstance(message := messages.unpack(data), messages.Phase):
+            gang.enter_test(rank, message.test)
+        elif isinstance(message, messages.Done):
+            gang.leave_test(rank)
+            yield from gang.new_output()
+            if stacks := gang.stacks_if_signalled(rank):
+                yield GangEvent(gang.number, rank, stacks)
+        elif isinstance(message, messages.Ready):
+            gang.follow_output(rank)  # What it has written until now is only evidence.
+        yield GangEvent(gang.number, rank, message)
 
-    def _examine(self, party: LocalGang, rank: int, code: int) -> orders.ExitEvidence:
-        remains = party.remains(rank, code)
-        if not (remains.killed_externally and code == -signal.SIGKILL):
-            return remains
+    def _examine(self, gang: LocalGang, rank: int, code: int) -> ExitEvidence:
+        evidence = gang.evidence(rank, code)
+        if not (evidence.killed_externally and code == -signal.SIGKILL):
+            return evidence
         kills, self._kernel_kills = self._kernel_kills, limits.out_of_memory_kills()
-        return remains._replace(ran_out_of_memory=self._kernel_kills > kills)
+        return evidence._replace(ran_out_of_memory=self._kernel_kills > kills)
 
-    def _part_with(self, party: LocalGang) -> orders.GangExited:
-        del self._living[party.gang]
-        party.close()
-        if party.gang.pids:
-            return orders.GangExited()
-        if party.is_abandoned:  # its template hangs
-            party.template.kill()
+    def _remove(self, gang: LocalGang) -> messages.GangExited:
+        del self._living[gang.processes]
+        gang.close()
+        if gang.processes.pids:
+            return messages.GangExited()
+        if gang.is_abandoned:  # It was never forked, so its template hangs.
+            gang.template.kill()
             sleep(0.1)
-        return orders.GangExited(self._templates.fault(party.template))
+        return messages.GangExited(self._templates.fault(gang.template))

@@ -36,7 +36,7 @@ class EarlyWorkers:
         self._waiting[worker.worker_index] = worker, supervisor.start(template, folder, 1), template
 
     def take(self, recipe: StartRecipe, spec: WorkerSpec) -> tuple[GangProcesses, Template] | None:
-        """The worker that was started for this assignment, if the guess was right."""
+        """Returns the worker that was started for this spec, if the guess was right."""
         wanted = _describe(spec)
         is_ordinary = not (spec.backend or spec.files or spec.earlier_results)
         if self._is_first_wave and is_ordinary and recipe.mode == "preload":
@@ -57,9 +57,9 @@ class EarlyWorkers:
     def dismiss(self) -> None:
         self._dismiss(list(self._waiting))
 
-    def _dismiss(self, lanes: list[int]) -> None:
+    def _dismiss(self, indexes: list[int]) -> None:
         """Let them end their sessions, which undoes whatever the suite has set up in them."""
-        gangs = [self._waiting.pop(worker_index)[1] for worker_index in lanes]
+        gangs = [self._waiting.pop(worker_index)[1] for worker_index in indexes]
         for gang in gangs:
             gang.channels[0].try_send(Reply(None))
         deadline = monotonic() + _TO_END

@@ -21,7 +21,7 @@ from pytest_muster.worker import main
 
 
 @dataclass(eq=False)
-class _Entry:
+class _Loaded:
     template: Template
     imports: list[Import]
     parent: Template | None = None  # of a branch
@@ -43,7 +43,7 @@ class Templates:
         self._hash_seed = hash_seed
         self._main = main
         self._of_session: Template | None = None
-        self._entries: list[_Entry] = []
+        self._entries: list[_Loaded] = []
 
     def fork_clean(self, preloader: Preloader, imports: list[Import]) -> None:
         """Make a template of this process, which has run none of the user's code."""
@@ -53,7 +53,7 @@ class Templates:
             cpython.leave_program_for(
                 functools.partial(main.serve_forked, forked, folder, preloader, origin)
             )
-        self._entries.append(_Entry(forked, list(imports)))
+        self._entries.append(_Loaded(forked, list(imports)))
 
     def fork_session(self, session: pytest.Session, preloader: Preloader) -> None:
         """Make a template of this process, with the suite loaded."""
@@ -79,7 +79,7 @@ class Templates:
         )
         entry = max(usable, key=lambda each: len(each.imports), default=None)
         if entry is None:
-            entry = _Entry(self.supervisor.branch(parent) if parent else self._start(), [], parent)
+            entry = _Loaded(self.supervisor.branch(parent) if parent else self._start(), [], parent)
             self._entries.append(entry)
         if missing := wanted[len(entry.imports) :]:
             entry.template.load(order._replace(imports=missing))

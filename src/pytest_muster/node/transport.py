@@ -1,52 +1,36 @@
-"""The machines of a run, as the controller talks to them: this one alone, or a cluster's nodes."""
+"""How the controller reaches its nodes. A run without a cluster has one, in its own process."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import Protocol
 
 import pytest
 
 from pytest_muster.compat import coverage
 from pytest_muster.config.settings import Settings
-from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.machine.gpus import GpuError, open_driver
 from pytest_muster.node.agent import NodeAgent
+from pytest_muster.node.early import EarlyWorkers
 from pytest_muster.node.host import Host, detect_host
-from pytest_muster.node.orders import NodeCommand
+from pytest_muster.node.templates import Templates
+from pytest_muster.protocol.messages import NodeCommand, NodeEvent
 from pytest_muster.protocol.spec import Invocation
 
-_LEVEL_EVERY = 0.25
-
-
-class NodeConnected(NamedTuple):
-    """The node is the last of the fleet's hosts."""
-
-
-class NodeDisconnected(NamedTuple):
-    """The node has died, and will say no more."""
-
-
-class NodeRefused(NamedTuple):
-    """A machine that cannot be a node of this run."""
-
-    reason: str
-
-
-class ClusterLost(NamedTuple):
-    """No node will join any more."""
-
-    reason: str
+_USAGE_EVERY = 0.25
 
 
 class Transport(Protocol):
     hosts: list[Host]  # by node, lost ones included
+    shared_temp: Path | None  # a folder that all nodes of a cluster see
 
-    def obey(self, node: int, gang: int, order: NodeCommand) -> None: ...
+    def send(self, node: int, gang: int, command: NodeCommand) -> None:
+        """This never waits for an answer."""
 
-    def poll(self) -> Iterator[tuple[int, int, int, object]]:
-        """Wait briefly for news: node, gang, rank and message."""
+    def poll(self) -> Iterator[NodeEvent]:
+        """Wait briefly for events. Commands may be sent while they are read."""
 
     def dismiss(self, node: int) -> None:
         """End all that runs on a node, and use it no more."""
@@ -56,7 +40,11 @@ class Transport(Protocol):
 
 class LocalTransport:
     def __init__(
-        self, settings: Settings, policy: StartPolicy, invocation: Callable[[], Invocation]
+        self,
+        settings: Settings,
+        templates: Templates,
+        early: EarlyWorkers,
+        invocation: Callable[[], Invocation],
     ) -> None:
         try:
             driver = open_driver(os.environ)
@@ -66,16 +54,15 @@ class LocalTransport:
                 "hint: to run without GPUs, set CUDA_VISIBLE_DEVICES to nothing"
             ) from None
         self.hosts = [detect_host(driver, settings.cores, settings.slots, settings.memory)]
-        templates, early = policy.templates, policy.early
-        self._station = NodeAgent(self.hosts[0], driver, templates, invocation, _LEVEL_EVERY, early)
+        self.shared_temp: Path | None = None
+        self._agent = NodeAgent(self.hosts[0], driver, templates, invocation, _USAGE_EVERY, early)
         self._supervisor = templates.supervisor
 
-    def obey(self, node: int, gang: int, order: NodeCommand) -> None:
-        self._station.obey(gang, order)
+    def send(self, node: int, gang: int, command: NodeCommand) -> None:
+        self._agent.execute(gang, command)
 
-    def poll(self) -> Iterator[tuple[int, int, int, object]]:
-        for gang, rank, message in self._station.poll():
-            yield 0, gang, rank, message
+    def poll(self) -> Iterator[NodeEvent]:
+        return self._agent.poll()
 
     def dismiss(self, node: int) -> None:
         self.close()

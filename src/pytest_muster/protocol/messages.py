@@ -1,23 +1,34 @@
-"""What the controller and a worker tell each other."""
+"""Every message between the controller, a node and a worker.
+
+Each direction is a closed union, and mypy checks that its receiver handles every member.
+"""
 
 from __future__ import annotations
 
 import enum
+import signal
+import sys
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pytest_muster.frameworks.backends.base import SyncState
+from pytest_muster.protocol.spec import ForkFailure, StartRecipe, WorkerSpec
 from pytest_muster.scheduling.model import Retained
 from pytest_muster.startup.hidden import Stale
 from pytest_muster.startup.imports import Import
 
-# A ticket is a test's number or one of these. A ticket below PARK parks too, and keeps the
-# fixtures of test number `PARK - 1 - ticket`.
+# A ticket tells a worker what to do next. It is a test's number or one of these. A ticket below
+# PARK parks the worker too, and keeps the fixtures of test number `PARK - 1 - ticket`.
 FINISH = -1
 PARK = -2
+# Suites do not use this signal. It makes a worker write every thread's stack, and then read its
+# messages, among which there may be an `Interrupt`.
+SIGNAL = signal.SIGRTMIN + 6 if sys.platform == "linux" else signal.SIGXCPU
+
+ReportData = dict[str, Any]  # a pytest report in its serialized form
 
 
-# From a worker
+# From a worker to the controller
 
 
 class Loading(NamedTuple):
@@ -33,7 +44,7 @@ class Ready(NamedTuple):
 
 
 class OtherTests(NamedTuple):
-    """What a worker has collected differs from the controller's tests. It runs nothing."""
+    """The worker has collected other tests than the controller did. It runs none."""
 
     missing: list[str]
     unexpected: list[str]
@@ -41,7 +52,7 @@ class OtherTests(NamedTuple):
 
 
 class StaleModules(NamedTuple):
-    """Modules that were imported ahead do not fit the suite as it loads here. It runs nothing."""
+    """Modules that were imported ahead do not fit the suite as it loads here. It runs no test."""
 
     found: list[Stale]
     imports: list[Import]  # those that the suite made
@@ -52,35 +63,39 @@ class CannotJoin(NamedTuple):
 
 
 class AllGather(NamedTuple):
+    """The rank waits for a `Reply` that holds every rank's value."""
+
     value: object
 
 
 class Phase(NamedTuple):
+    """The setup, call or teardown of a test begins."""
+
     test: int
     when: str
-    reports: list[dict[str, Any]]  # since the last message
+    reports: list[ReportData]  # those made since the last message
 
 
 class Raised(NamedTuple):
-    """A rank has failed, and will not reach whatever the others wait in."""
+    """A rank has failed, and will not reach the collective that the others wait in."""
 
     at: float
-    is_secondary: bool  # of another rank's end
+    is_secondary: bool  # The error only says that another rank is gone.
     was_interrupted: bool
 
 
 class InterruptAck(NamedTuple):
-    """An interruption has been raised inside the test."""
+    """The exception for an `Interrupt` has been raised inside the test."""
 
 
 class AtTeardown(NamedTuple):
-    """Teardown is next, and waits for a ticket."""
+    """The worker needs its next ticket before it can tear this test down."""
 
     test: int
 
 
 class Blocked(NamedTuple):
-    """Sent again and again while the main thread waits for other ranks."""
+    """A rank repeats this message while its main thread waits for other ranks."""
 
     place: str
     seconds: float
@@ -107,39 +122,23 @@ class Warned(NamedTuple):
 
 @dataclass(slots=True)
 class Done:
-    reports: list[dict[str, Any]] = field(default_factory=list)
+    """A test has ended in this process. A rank then waits for a `Reply` with a `NextAction`."""
+
+    reports: list[ReportData] = field(default_factory=list)
     warnings: list[Warned] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
-    held: Retained | None = None  # if it has changed; the worker then waits to hear how to go on
+    held: Retained | None = None  # It is set only after a change, and a lone worker then waits too.
     retires: bool = False
     interrupted: bool = False
-    fault: bool = False
+    fault: bool = False  # The test has broken the process's GPU context.
     ran_out_of: str = ""  # "gpu" or "ram"
     sync_state: SyncState | None = None
     imported: list[tuple[str, bool]] | None = None  # module, and whether it can be imported ahead
     stale: list[Stale] | None = None  # The test imported these, so its result is void.
 
 
-def pack(message: Phase | Done) -> object:
-    """Most tests send only these. Plain tuples take half the time to pickle that classes do."""
-    if isinstance(message, Phase):
-        return tuple(message)
-    if message == Done(message.reports, usage=message.usage):
-        return message.reports, (*message.usage[:2], tuple(message.usage.earlier_surplus))
-    return message
-
-
-def unpack(data: Any) -> object:
-    if type(data) is not tuple:
-        return data
-    if len(data) == len(Phase._fields):
-        return Phase._make(data)
-    reports, (memory, gpu_memory, surplus) = data
-    return Done(reports, usage=Usage(memory, gpu_memory, Retained._make(surplus)))
-
-
 class Recorded(NamedTuple):
-    """A call of `record_testsuite_property`, or with `nodeid` of `record_xml_attribute`."""
+    """A test has called `record_testsuite_property` or, with `nodeid`, `record_xml_attribute`."""
 
     nodeid: str | None
     name: str
@@ -147,14 +146,14 @@ class Recorded(NamedTuple):
 
 
 class StopRun(NamedTuple):
-    kind: str  # "exit", "interrupt" or "fail"
+    kind: Literal["exit", "interrupt", "fail"]
     reason: str
     exit_code: int | None = None
-    in_test: bool = False  # the running test gets no verdict
+    in_test: bool = False  # The running test gets no verdict.
 
 
 class Finished(NamedTuple):
-    """The session is over. Threads and exit handlers remain."""
+    """The worker's session is over. Only its threads and exit handlers remain."""
 
     output: dict[str, Any]
     warnings: list[Warned]
@@ -162,11 +161,46 @@ class Finished(NamedTuple):
     threads: list[str]
 
 
-# To a worker
+TestProgress = Phase | Done | AtTeardown | Raised | InterruptAck | Blocked
+WorkerMessage = (
+    TestProgress
+    | Loading
+    | Loaded
+    | Ready
+    | OtherTests
+    | StaleModules
+    | CannotJoin
+    | AllGather
+    | Recorded
+    | StopRun
+    | Finished
+)
+
+
+def pack(message: WorkerMessage) -> WorkerMessage | tuple[Any, ...]:
+    """Turn the commonest messages into plain tuples, which take half the time to pickle."""
+    if type(message) is Phase:
+        return tuple(message)
+    if type(message) is Done and message == Done(message.reports, usage=message.usage):
+        return message.reports, (*message.usage[:2], tuple(message.usage.earlier_surplus))
+    return message
+
+
+def unpack(data: Any) -> WorkerMessage:
+    if type(data) is not tuple:
+        message: WorkerMessage = data
+        return message
+    if len(data) == len(Phase._fields):
+        return Phase._make(data)
+    reports, (memory, gpu_memory, surplus) = data
+    return Done(reports, usage=Usage(memory, gpu_memory, Retained._make(surplus)))
+
+
+# From the controller to a worker
 
 
 class Interrupt(NamedTuple):
-    """Comes with a signal."""
+    """The worker is to fail this test. A signal follows, which makes it read the message."""
 
     test: int
     reason: str
@@ -175,8 +209,155 @@ class Interrupt(NamedTuple):
 class NextAction(enum.Enum):
     GO_ON = enum.auto()
     RETIRE = enum.auto()
-    ABANDON = enum.auto()  # other ranks may be dead, so do not wait for them
+    ABANDON = enum.auto()  # Other ranks may be dead, so the worker must not wait for them.
 
 
 class Reply(NamedTuple):
     value: Any
+
+
+# From the controller to a node, about one gang. These are dataclasses so that two commands of
+# different kinds never compare equal.
+
+
+@dataclass(frozen=True)
+class StartRanks:
+    recipe: StartRecipe
+    spec: WorkerSpec
+
+
+@dataclass(frozen=True)
+class GiveTickets:
+    tickets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TakeBack:
+    """The node removes the tickets that the worker has not taken, and answers `TakenBack`."""
+
+
+@dataclass(frozen=True)
+class Send:
+    rank: int
+    message: Interrupt | Reply
+
+
+@dataclass(frozen=True)
+class SendSignal:
+    rank: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Kill:
+    pass
+
+
+@dataclass(frozen=True)
+class Abandon:
+    """The node stops waiting for processes that will not die."""
+
+
+@dataclass(frozen=True)
+class AwaitGpuMemory:
+    """The gang has exited. The node answers `GpuMemoryFreed` once the driver has its memory."""
+
+    gpu_memory: int  # what the gang may have held on a GPU
+
+
+NodeCommand = (
+    StartRanks | GiveTickets | TakeBack | Send | SendSignal | Kill | Abandon | AwaitGpuMemory
+)
+
+
+# From a node to the controller
+
+
+class TakenBack(NamedTuple):
+    tickets: int
+
+
+class Output(NamedTuple):
+    """A worker has written this past pytest's capture."""
+
+    text: str
+
+
+class Sampled(NamedTuple):
+    """A running test's processes on this node were seen to hold this much."""
+
+    test: int
+    descendant_memory: int  # for each rank
+    gpu_memory: dict[str, int | None]  # by device; None is unknown
+
+
+class ExitEvidence(NamedTuple):
+    """This comes before a rank's exit, and before the end of a test in which it was signalled."""
+
+    stacks: str = ""
+    output: str = ""
+    ran_out_of_memory: bool = False  # The kernel has killed it for that.
+    killed_externally: bool = False
+
+
+class RankExited(NamedTuple):
+    code: int  # negative for a signal
+
+
+class GangExited(NamedTuple):
+    """No process of the gang is left on this node."""
+
+    fork_failure: ForkFailure | None = None
+
+
+class GpuMemoryFreed(NamedTuple):
+    complaint: str = ""
+
+
+GangMessage = (
+    WorkerMessage
+    | TakenBack
+    | Output
+    | Sampled
+    | ExitEvidence
+    | RankExited
+    | GangExited
+    | GpuMemoryFreed
+)
+
+
+class GangEvent(NamedTuple):
+    gang: int
+    rank: int
+    message: GangMessage
+    node: int = 0  # A cluster's transport fills this in, as a node does not know its own number.
+
+
+class NodeUsage(NamedTuple):
+    memory: int  # taken since the run began
+    gpu_memory: tuple[int, ...]  # in use on each device
+    node: int = 0
+
+
+class NodeConnected(NamedTuple):
+    node: int
+
+
+class NodeDisconnected(NamedTuple):
+    node: int
+
+
+class NodeRefused(NamedTuple):
+    """A machine cannot be a node of this run."""
+
+    reason: str
+
+
+class ClusterLost(NamedTuple):
+    """No node will join any more."""
+
+    reason: str
+
+
+AgentEvent = GangEvent | NodeUsage
+NodeEvent = AgentEvent | NodeConnected | NodeDisconnected | NodeRefused | ClusterLost

@@ -44,7 +44,7 @@ class WorkerSpec:
     backend: str
     run_id: str
     environment: dict[str, str]
-    resized_threads: list[str]  # the variables of it that loaded libraries have read otherwise
+    resized_threads: list[str]  # Libraries have read these variables with other values.
     workerinputs: list[dict[str, Any]]
     base_temp: Path | None
     shared_temp: Path | None  # for ranks on several nodes
@@ -52,23 +52,23 @@ class WorkerSpec:
     visible_gpus: tuple[str, ...]
     learns: bool  # whether to report the modules that tests import
     excluded_modules: frozenset[str] = frozenset()  # These are never imported ahead.
-    files: list[str] | None = None  # where it is enough to collect these
+    files: list[str] | None = None  # It is enough to collect these.
     inert_files: Sequence[str] = ()  # These need not even be imported, unless they are collected.
     earlier_results: dict[int, bool] = field(default_factory=dict)  # that later tests depend on
-    is_early: bool = False  # It waits for its final assignment once it has loaded the suite.
+    is_early: bool = False  # It waits for its final spec once it has loaded the suite.
     random_state: object = None
 
     def save(self, folder: Path) -> None:
-        (folder / "assignment").write_bytes(pickle.dumps(self))
+        (folder / "spec").write_bytes(pickle.dumps(self))
 
     @staticmethod
     def read(folder: Path) -> WorkerSpec:
-        spec: WorkerSpec = pickle.loads((folder / "assignment").read_bytes())
+        spec: WorkerSpec = pickle.loads((folder / "spec").read_bytes())
         return spec
 
 
 class Invocation(NamedTuple):
-    """How the controller was started, and what it found: for workers that collect."""
+    """How the controller was started, and what it has collected."""
 
     arguments: list[str]
     argv: list[str]
@@ -78,8 +78,8 @@ class Invocation(NamedTuple):
     deselected: list[str]
     parameters: list[Description]  # of the tests, and then of those that are deselected
     environment: dict[str, str]  # after collection
-    must_match: bool = False  # a worker that collects other tests is to run none
-    is_partial: bool = False  # the controller has left out tests that `deselected` does not name
+    must_match: bool = False  # A worker that collects other tests is to run none.
+    is_partial: bool = False  # The controller has left out tests that `deselected` lacks.
     options: tuple[tuple[str, object], ...] = ()  # values that replace those of the arguments
 
     def save(self, run_folder: Path) -> None:

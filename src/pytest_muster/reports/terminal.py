@@ -9,12 +9,15 @@ from typing import NamedTuple
 import pytest
 
 from pytest_muster.compat import pytest_internals
+from pytest_muster.history.records import NODE, Attempt
 from pytest_muster.util.clock import monotonic
 from pytest_muster.util.text import one_line
 
 _MOST_RUNNING_SHOWN = 8
 _LOG_PROGRESS_EVERY = 30.0
 _BAR_WIDTH = 24
+_CONTENTION = "ran out of memory beside other tests; it will run again, alone"
+_WORDS = {"xfailed": "XFAIL", "xpassed": "XPASS", "crash": "CRASHED", "timeout": "TIMEOUT"}
 _COLOURS = {
     "PASSED": "green", "FAILED": "red", "ERROR": "red", "CRASHED": "red", "TIMEOUT": "red",
     "RETRY": "purple", "FLAKY": "purple", "RUNNING": "cyan",
@@ -28,11 +31,13 @@ class Running(NamedTuple):
 
 
 class Terminal:
-    """A plugin, since it takes over counting reports from pytest's reporter."""
+    """Owns the live view. It is a plugin, since it counts reports for pytest's reporter."""
 
-    def __init__(self, config: pytest.Config, total: int) -> None:
+    def __init__(self, config: pytest.Config, total: int | None) -> None:
+        """Without a `total` of tests, pytest's reporter keeps the view, and this adds notes."""
         self._config = config
-        self._total = total
+        self._total = total or 0
+        self._is_guest = total is None
         self._finished = 0
         self._failed = 0
         self._started = self._logged = monotonic()
@@ -41,7 +46,7 @@ class Terminal:
         reporter = config.pluginmanager.get_plugin("terminalreporter")
         self._reporter: pytest.TerminalReporter | None = reporter
         # Another plugin's reporter keeps its own view.
-        self._is_ours = type(reporter) is pytest.TerminalReporter
+        self._is_ours = type(reporter) is pytest.TerminalReporter and not self._is_guest
         self._verbosity = (
             config.get_verbosity(pytest.Config.VERBOSITY_TEST_CASES) if reporter else 0
         )
@@ -55,13 +60,21 @@ class Terminal:
         category = self._config.hook.pytest_report_teststatus(report=report, config=self._config)[0]
         pytest_internals.count_in_summary(self._reporter, category, report)
 
-    def verdict(self, word: str, seconds: float, test: str, detail: str = "") -> None:
+    def attempt(self, test: str, attempt: Attempt, *, is_flaky: bool = False) -> None:
+        if nodes := dict(attempt.properties).get(NODE):
+            test = f"{test} on {nodes}"
+        if not attempt.final:
+            is_contention = attempt.cause == "contention"
+            self.retry(attempt.duration, test, _CONTENTION if is_contention else attempt.message)
+            return
+        failed = attempt.outcome in ("failed", "error")
         self._finished += 1
-        failed = _COLOURS.get(word) == "red"
         self._failed += failed
-        if self._verbosity > 0 or (self._verbosity == 0 and (failed or word == "FLAKY")):
+        if self._verbosity > 0 or (self._verbosity == 0 and (failed or is_flaky)):
+            word = _WORDS.get(attempt.cause if failed else attempt.outcome, attempt.outcome.upper())
             counter = f"({self._finished:{len(str(self._total))}}/{self._total})"
-            self._status(word, f"[{seconds:8.3f}s] {counter}", test, detail)
+            columns = f"[{attempt.duration:8.3f}s] {counter}"
+            self._status("FLAKY" if is_flaky else word, columns, test, attempt.message)
 
     def retry(self, seconds: float, test: str, detail: str) -> None:
         if self._verbosity >= 0:
@@ -85,6 +98,7 @@ class Terminal:
 
     def say(self, text: str) -> None:
         if self._reporter:
+            self._mid_line |= self._is_guest  # pytest's dots leave the line open.
             self.clear()
             self._reporter.write_line(f"muster: {text}")
             self._reporter.flush()

@@ -1,8 +1,9 @@
-"""A worker's ties to the controller: messages, tickets and the interrupting signal."""
+"""A worker's connection to the controller: its messages, reports, tickets and interruptions."""
 
 from __future__ import annotations
 
 import _thread
+import builtins
 import contextlib
 import faulthandler
 import os
@@ -10,28 +11,40 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+import warnings
 from pathlib import Path
-from time import process_time, sleep  # the real ones, whatever a test puts in their place
-from types import FrameType
+from time import process_time, sleep  # These stay real, whatever a test patches.
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import pytest
 
-from pytest_muster.compat.pytest_internals import inside_phase
+from pytest_muster.compat.pytest_internals import abridge, inside_phase
 from pytest_muster.frameworks.backends.base import Backend
 from pytest_muster.processes import channel
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.protocol.messages import AllGather, Blocked, Interrupt, InterruptAck, Reply
+from pytest_muster.protocol.messages import (
+    SIGNAL,
+    AllGather,
+    Blocked,
+    Interrupt,
+    InterruptAck,
+    Phase,
+    Recorded,
+    Reply,
+    ReportData,
+    Warned,
+    WorkerMessage,
+    pack,
+)
 from pytest_muster.startup import code
 
-# One that suites do not use for their own ends. It writes every thread's stack, and then
-# interrupts the test if a message says so.
-SIGNAL = signal.SIGRTMIN + 6 if sys.platform == "linux" else signal.SIGXCPU
 _HEARTBEAT = 0.25
 
 
 class Connection:
+    """Owns the worker's sockets, the handler of the interrupting signal, and the watchdog."""
+
     def __init__(self, messages: int, ticket_reader: int, stacks: Path) -> None:
         self.test: int | None = None  # the one that may be interrupted
         self.interrupted = False
@@ -39,24 +52,26 @@ class Connection:
         self.pid = os.getpid()
         self._channel = Channel(adopt(messages))
         # The usual buffer holds some seventy tests' reports, and the controller reads in bulk.
-        with contextlib.suppress(OSError):  # Linux cuts the size down, and macOS refuses it
+        with contextlib.suppress(OSError):  # Linux cuts the size down, and macOS refuses it.
             self._channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         self._tickets = adopt(ticket_reader)
         self._stacks = os.open(stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._heartbeats = 0
         self._listening = False
-        self._overdue: Interrupt | None = None
-        self.send: Callable[[object], None] = self._channel.send
+        self._interrupt: Interrupt | None = None
         signal.signal(SIGNAL, self._signalled)
         faulthandler.register(SIGNAL, self._stacks, chain=True)
         signal.siginterrupt(SIGNAL, True)
         self.catch_crashes()
-        # Not a `threading.Thread`, which suites that look for leaked threads would find.
+        # Suites that look for leaked threads would find a `threading.Thread`.
         mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {SIGNAL})
         self._main = threading.get_ident()
         self._has_peers = threading.Event()
-        _thread.start_new_thread(self._look_out, ())
+        _thread.start_new_thread(self._watchdog, ())
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def send(self, message: WorkerMessage) -> None:
+        self._channel.send(pack(message))
 
     def catch_crashes(self) -> None:
         faulthandler.enable(self._stacks)
@@ -72,7 +87,7 @@ class Connection:
         finally:
             self._listening = False
 
-    def ask(self, message: object) -> Any:
+    def ask(self, message: WorkerMessage) -> Any:
         self._listening = True
         self.send(message)
         return self._reply()
@@ -81,12 +96,12 @@ class Connection:
         self._listening = True
         try:
             while not isinstance(answer := self._channel.receive()[0], Reply):
-                pass  # an interruption that came too late
+                pass  # This interruption has come too late.
             return answer.value
         finally:
             self._listening = False
 
-    def ask_within(self, message: object, seconds: float) -> Any:
+    def ask_within(self, message: WorkerMessage, seconds: float) -> Any:
         """Returns None if no answer comes in time. The controller can then send no other."""
         self.send(message)
         if not self._channel.readable(seconds):
@@ -103,40 +118,40 @@ class Connection:
         One that had stopped its own process, for instance, may end before the signal is handled.
         """
         self._read_interruptions()
-        self.interrupted |= self._overdue is not None and self._overdue.test == self.test
+        self.interrupted |= self._interrupt is not None and self._interrupt.test == self.test
 
     def _read_interruptions(self) -> None:
-        self._listening = True  # or a second signal could take the message that we are to wait for
+        self._listening = True  # A second signal must not take the message that we wait for.
         try:
             while self._channel.readable():
-                # An early worker that hangs while it loads has its assignment waiting here.
+                # An early worker that hangs while it loads has its spec waiting here.
                 if isinstance(message := self._channel.receive()[0], Interrupt):
-                    self._overdue = message
+                    self._interrupt = message
         finally:
             self._listening = False
 
     def _signalled(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
         self._heartbeats += 1
-        signal.siginterrupt(SIGNAL, True)  # faulthandler resets this each time
+        signal.siginterrupt(SIGNAL, True)  # faulthandler resets this each time.
         if self._listening or os.getpid() != self.pid:
             return
         self._read_interruptions()
         # Outside a phase the exception would end pytest, and in our code it could cut a message.
         in_ours = frame is not None and frame.f_code.co_filename == channel.__file__
         if (
-            self._overdue
-            and self._overdue.test == self.test
+            self._interrupt
+            and self._interrupt.test == self.test
             and inside_phase(frame)
             and not in_ours
         ):
-            reason, self._overdue = self._overdue.reason, None
+            reason, self._interrupt = self._interrupt.reason, None
             self.interrupted = True
             self.send(InterruptAck())
             pytest.fail(reason)
 
-    def _look_out(self) -> None:
-        """Tell when the main thread waits for other ranks.
+    def _watchdog(self) -> None:
+        """Tell the controller when the main thread waits for other ranks.
 
         Even in a lone worker this thread has a use: it takes the signal, and so writes the stacks,
         when the main thread has blocked signals.
@@ -166,3 +181,83 @@ class Connection:
         if not (self.backend and frame and self.backend.is_communicating(frame)):
             return None
         return code.describe_call(frame)
+
+
+class ReportBuffer:
+    """This plugin keeps reports and warnings until the next message takes them."""
+
+    def __init__(self, config: pytest.Config, connection: Connection) -> None:
+        self.has_failures = False
+        self._config = config
+        self._connection = connection
+        self._reports: list[ReportData] = []
+        self._first: ReportData | None = None  # of the running test
+        self._warnings: list[Warned] = []
+        self._subtest_failed = False
+
+    def begin_test(self) -> None:
+        self._first = None
+
+    def take_reports(self) -> list[ReportData]:
+        reports, self._reports = self._reports, []
+        return reports
+
+    def take_warnings(self) -> list[Warned]:
+        found, self._warnings = self._warnings, []
+        return found
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        config = self._config
+        self.has_failures |= report.failed
+        if self._subtest_failed:
+            # This is where pytest fails a test for its subtests, by a count that only we have.
+            config.hook.pytest_report_teststatus(report=report, config=config)
+        data = config.hook.pytest_report_to_serializable(config=config, report=report)
+        self._reports.append(abridge(data, self._first))
+        self._first = self._first or data
+        test = self._connection.test
+        if report.failed and type(report) is not pytest.TestReport and test is not None:
+            self._subtest_failed = True
+            # A subtest's failure goes out at once, as the test may yet crash.
+            self._connection.send(Phase(test, "call", self.take_reports()))
+
+    def pytest_warning_recorded(
+        self, warning_message: warnings.WarningMessage, when: str, nodeid: str
+    ) -> None:
+        kind = warning_message.category
+        bases = (base for base in kind.__mro__ if base.__module__ == builtins.__name__)
+        built_in = next((base for base in bases if issubclass(base, Warning)), Warning)
+        self._warnings.append(
+            Warned(
+                _text(warning_message.message),
+                (str(kind.__module__), kind.__name__, built_in.__name__), warning_message.filename,
+                warning_message.lineno, when, nodeid,
+            )
+        )  # fmt: skip
+
+
+def _text(warning: object) -> str:
+    try:
+        return str(warning)
+    except Exception:  # Its `__str__` is the suite's.
+        return object.__repr__(warning)
+
+
+class JunitForwarder:
+    """Takes the calls that pytest's fixtures make on the writer of the JUnit file."""
+
+    def __init__(self, config: pytest.Config, connection: Connection) -> None:
+        self.family = config.getini("junit_family")
+        self._connection = connection
+
+    def add_global_property(self, name: str, value: object) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"name parameter needs to be a string, but {type(name).__name__} given")
+        self._connection.send(Recorded(None, name, str(value)))
+
+    def node_reporter(self, test: object) -> SimpleNamespace:
+        def add_attribute(name: str, value: object) -> None:
+            self._connection.send(Recorded(str(test), str(name), str(value)))
+
+        return SimpleNamespace(add_attribute=add_attribute)

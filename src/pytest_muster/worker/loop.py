@@ -23,66 +23,67 @@ from pytest_muster.protocol.messages import (
     Phase,
     Raised,
     StopRun,
-    pack,
 )
 from pytest_muster.startup.hidden import Stale
 from pytest_muster.startup.imports import ImportRecorder
 from pytest_muster.util.clock import monotonic
-from pytest_muster.worker.connection import Connection
-from pytest_muster.worker.health import Health
-from pytest_muster.worker.meter import Meter
-from pytest_muster.worker.relay import ReportBuffer
+from pytest_muster.worker.connection import Connection, ReportBuffer
+from pytest_muster.worker.monitor import Health, Meter
 
 
 class Loop:
+    """Owns the worker's tickets, and decides which fixtures each teardown keeps."""
+
     def __init__(
         self,
         session: pytest.Session,
         items: Sequence[pytest.Item | None],
         connection: Connection,
-        relay: ReportBuffer,
+        reports: ReportBuffer,
         meter: Meter,
         health: Health,
         backend: Backend | None,
-        learner: ImportRecorder | None,
+        imports: ImportRecorder | None,
         stale: list[Stale],
     ) -> None:
         """`stale` grows when a test imports a preloaded module that does not fit it."""
-        self.course = NextAction.GO_ON
+        self.next_action = NextAction.GO_ON
         self.thread_origins: dict[threading.Thread, str] = {}
         self.collection_errors = ""
         self._session = session
         self._items = items
         self._connection = connection
-        self._relay = relay
+        self._reports = reports
         self._meter = meter
         self._backend = backend
-        self._learner = learner
+        self._imports = imports
         self._stale = stale
         self._health = health
         self._folder = os.getcwd()
         self._threads = threading.active_count()
+        self._modules = len(sys.modules)
+        self._writes_snapshots = snapshots.are_updated(session.config)
         self._test = 0
         self._phase_pid = connection.pid
         self._ticket: int | None = None  # the next one, once it is claimed
-        self._kept_for: pytest.Item | None = None  # whose fixtures the last teardown kept
+        self._kept_for: pytest.Item | None = None  # The last teardown kept its fixtures.
         self._guess: pytest.Item | None = None  # the `nextitem` that the protocol was given
         self._torn_down = False
         self._tears_down_twice = False
         self._raised = False
 
     def __iter__(self) -> Iterator[tuple[pytest.Item, pytest.Item | None]]:
-        """Each test and its `nextitem`. The caller runs it, to have no frame of ours above it."""
+        """Yield each test and its `nextitem`. The caller runs it, so this adds no frame."""
         pytest_internals.before_each_phase(self._session.config, self._phase_begins)
         ticket: int | None = None
-        while self.course is NextAction.GO_ON:
+        while self.next_action is NextAction.GO_ON:
             if ticket is None or ticket <= PARK:
                 ticket = self._connection.ticket(wait=True)
             if ticket is None or ticket == FINISH:
                 return
             if item := self._begin_test(ticket):
                 yield item, self._guess
-                self._tidy_up(item)
+                self._after_test(item)
             else:
                 self._report_missing()
             self._end_test()
@@ -92,15 +93,15 @@ class Loop:
         connection, item = self._connection, self._items[test]
         if item and self._kept_for not in (None, item):
             pytest_internals.tear_down_for(self._session, item)
-        connection.send(pack(Phase(test, "setup", [])))
+        connection.send(Phase(test, "setup", []))
         self._test, self._ticket, self._torn_down, self._raised = test, None, False, False
         self._health.begin_test()
-        self._relay.begin_test()
+        self._reports.begin_test()
         connection.test = test
         if self._backend:
             self._backend.begin_test()
         if item:
-            # pytest wants one now. The real one is chosen at teardown.
+            # pytest wants a `nextitem` now. The real one is chosen at teardown.
             following = self._items[test + 1] if test + 1 < len(self._items) else None
             self._kept_for = self._guess = following
         return item
@@ -111,18 +112,20 @@ class Loop:
         done = self._summarize()
         connection.test = None
         if self._backend or (done.held and not done.retires):
-            self.course = connection.ask(done)
+            self.next_action = connection.ask(done)
         else:
-            connection.send(pack(done))
+            connection.send(done)
             if done.retires:
-                self.course = NextAction.ABANDON if self._health.is_poisoned else NextAction.RETIRE
+                self.next_action = (
+                    NextAction.ABANDON if self._health.is_poisoned else NextAction.RETIRE
+                )
 
     def _report_missing(self) -> None:
         text = f"this test was not collected in its worker\n{self.collection_errors}"
         report = pytest.TestReport("", ("", None, ""), {}, "failed", text, "setup")
-        self._relay.pytest_runtest_logreport(report)
+        self._reports.pytest_runtest_logreport(report)
 
-    def _tidy_up(self, item: pytest.Item) -> None:
+    def _after_test(self, item: pytest.Item) -> None:
         try:
             os.getcwd()
         except FileNotFoundError:
@@ -131,8 +134,9 @@ class Loop:
             self._threads = threading.active_count()
             for thread in threading.enumerate():
                 self.thread_origins.setdefault(thread, item.nodeid)
-        snapshots.write_queued(item.config)
-        if self._backend:  # another rank's failure may get this one killed
+        if self._writes_snapshots:
+            snapshots.write_queued(item.config)
+        if self._backend:  # Another rank's failure may get this one killed.
             coverage.save(item.config)
 
     def _must_retire(self) -> bool:
@@ -148,15 +152,15 @@ class Loop:
         if session.shouldstop and not getattr(session.config.option, "stepwise", False):
             self._connection.send(StopRun("interrupt", str(session.shouldstop)))
         elif session.shouldfail and not 0 < (maxfail or 0) <= session.testsfailed:
-            self._connection.send(
-                StopRun("fail", str(session.shouldfail))
-            )  # the controller counts too
-        done = Done(self._relay.take_reports(), self._relay.take_warnings())
+            # The controller counts failures for --maxfail itself.
+            self._connection.send(StopRun("fail", str(session.shouldfail)))
+        done = Done(self._reports.take_reports(), self._reports.take_warnings())
         done.retires, done.interrupted = self._must_retire(), self._connection.interrupted
         done.fault, done.ran_out_of = health.is_poisoned, health.ran_out_of
         done.usage, done.held = self._meter.end_test()
-        if self._learner:
-            done.imported = self._learner.new_imports()
+        if self._imports and len(sys.modules) != self._modules:
+            self._modules = len(sys.modules)
+            done.imported = self._imports.new_imports()
         done.stale = self._stale or None
         if self._backend and not self._raised:
             done.sync_state = self._backend.sync_state()
@@ -166,18 +170,18 @@ class Loop:
         item = arguments["item"]
         self._phase_pid = os.getpid()
         if self._phase_pid != self._connection.pid:
-            return  # a plugin such as pytest-forked runs the test in a child, and reports for it
+            return  # A plugin such as pytest-forked runs the test in a child, and reports.
         if when == "setup" and not self._torn_down:
-            return  # announced already
+            return  # `_begin_test` has announced it.
         if when == "setup":
-            self._meter.free_memory()  # a plugin is repeating the test
+            self._meter.free_memory()  # A plugin is repeating the test.
         elif when == "teardown":
             self._torn_down = True
             self._prepare_teardown(arguments)
             self._meter.sample_gpus()
         elif self._backend and test_cases.is_unittest(item):
             test_cases.before_tear_down(item, self._meet_before_tear_down)
-        self._connection.send(pack(Phase(self._test, when, self._relay.take_reports())))
+        self._connection.send(Phase(self._test, when, self._reports.take_reports()))
 
     def _prepare_teardown(self, arguments: dict[str, Any]) -> None:
         following, given = self._choose_next(), arguments["nextitem"]
@@ -205,7 +209,7 @@ class Loop:
                     raise
 
     def _meet_before_tear_down(self, error: BaseException | None) -> None:
-        self._tell_of(error)
+        self._report_raised(error)
         self._claim_ticket()
 
     def _claim_ticket(self) -> int:
@@ -222,7 +226,7 @@ class Loop:
         ticket, item = self._claim_ticket(), self._items[self._test]
         assert item
         expected = None if ticket in (FINISH, PARK) else self._items[max(ticket, PARK - 1 - ticket)]
-        if expected is item:  # pytest would keep even its function's fixtures
+        if expected is item:  # pytest would keep even its function's fixtures.
             expected = None
         stopping = self._session.shouldfail or self._session.shouldstop
         if expected is None and ticket != FINISH:
@@ -232,7 +236,7 @@ class Loop:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool:
-        return True  # the controller keeps the time
+        return True  # The controller keeps the time.
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> None:
         error = call.excinfo.value if call.excinfo else None
@@ -242,9 +246,9 @@ class Loop:
         ends_the_test = self._backend and call.excinfo and call.when != "teardown"
         # A subtest reports from inside its test, which goes on.
         if ends_the_test and call.excinfo and not pytest_internals.inside_phase(sys._getframe()):
-            self._tell_of(call.excinfo.value)
+            self._report_raised(call.excinfo.value)
 
-    def _tell_of(self, error: BaseException | None) -> None:
+    def _report_raised(self, error: BaseException | None) -> None:
         # After a skip or `pytest.xfail()`, the others go on: they may yet fail in earnest.
         unittest_skip = getattr(sys.modules.get("unittest"), "SkipTest", ())
         skips = (pytest.skip.Exception, pytest.xfail.Exception, unittest_skip)

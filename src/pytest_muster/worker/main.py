@@ -19,8 +19,8 @@ from pytest_muster.processes.supervisor import PARENT_FOLDER
 from pytest_muster.protocol.spec import OutputFiles, WorkerSpec
 from pytest_muster.startup import environment, insulation, lifecycle, serving
 from pytest_muster.startup.preloading import Preloader
-from pytest_muster.worker import sessions
 from pytest_muster.worker.connection import Connection
+from pytest_muster.worker.session import NewSession, continue_inherited
 from pytest_muster.worker.worker import Worker
 
 
@@ -41,7 +41,7 @@ def serve_forked(
 def _serve(channel: Channel, run_folder: Path, preloader: Preloader) -> NoReturn:
     insulation.insulate()
     forked = serving.wait_for_fork(channel, run_folder, preloader)
-    sessions.NewSession(_become_worker(forked, preloader)).run()
+    NewSession(_become_worker(forked, preloader)).run()
 
 
 def serve_session(
@@ -51,13 +51,13 @@ def serve_session(
     with lifecycle.never_returning():
         forked = serving.wait_for_fork(channel, run_folder, preloader)
         lifecycle.forget_exit_handlers()
-        sessions.continue_inherited(_become_worker(forked, preloader), session)
+        continue_inherited(_become_worker(forked, preloader), session)
 
 
 def run_spawned(folder: str, *numbers: str) -> NoReturn:
     insulation.insulate()
     forked = Forked(folder, *map(int, numbers))
-    sessions.NewSession(_worker(forked, WorkerSpec.read(Path(folder)), Preloader())).run()
+    NewSession(_worker(forked, WorkerSpec.read(Path(folder)), Preloader())).run()
 
 
 def _become_worker(forked: Forked, preloader: Preloader) -> Worker:

@@ -1,4 +1,4 @@
-"""What makes a pytest session a worker's, in every start mode."""
+"""Turns a pytest session into a worker's, in every start mode."""
 
 from __future__ import annotations
 
@@ -18,25 +18,33 @@ from pytest_muster import keys
 from pytest_muster.compat import benchmarks, coverage, ordering, plugins, pytest_internals, reruns
 from pytest_muster.frameworks import backends
 from pytest_muster.frameworks.backends.base import Backend, RankContext
-from pytest_muster.protocol.messages import CannotJoin, Finished, Loaded, NextAction, Ready, StopRun
+from pytest_muster.protocol.messages import (
+    CannotJoin,
+    Finished,
+    Loaded,
+    NextAction,
+    Ready,
+    StopRun,
+    WorkerMessage,
+)
 from pytest_muster.protocol.spec import Invocation, OutputFiles, WorkerSpec
 from pytest_muster.startup import insulation
 from pytest_muster.startup.hidden import HiddenModules, Stale
 from pytest_muster.startup.imports import ImportRecorder
 from pytest_muster.startup.preloading import Preloader
 from pytest_muster.util.clock import monotonic
-from pytest_muster.worker.connection import Connection
-from pytest_muster.worker.gpu_gauge import GpuGauge
-from pytest_muster.worker.health import Health
+from pytest_muster.worker.connection import Connection, JunitForwarder, ReportBuffer
+from pytest_muster.worker.gpu_memory import GpuGauge
 from pytest_muster.worker.loop import Loop
-from pytest_muster.worker.meter import Meter
+from pytest_muster.worker.monitor import Health, Meter
 from pytest_muster.worker.muting import mute_reporting_hooks
-from pytest_muster.worker.relay import JunitStandIn, ReportBuffer
 
 _LEAST_EARLY_WAIT = 5.0
 
 
 class Worker:
+    """Owns this process's spec, its connection, and its back end if it is a rank."""
+
     def __init__(
         self,
         folder: Path,
@@ -50,11 +58,11 @@ class Worker:
         self.rank = rank
         self.spec = spec
         self.connection = connection
-        self.abandoned = False  # other ranks may be dead, or this process's GPU context
+        self.abandoned = False  # Other ranks may be dead, or this process's GPU context.
         self.error: str | None = None
         self.preloader = preloader
         self.stale: list[Stale] = []
-        self._relay: ReportBuffer | None = None
+        self._reports: ReportBuffer | None = None
         self._loop: Loop | None = None
         self._backend: Backend | None = None
         if spec.backend:
@@ -83,12 +91,12 @@ class Worker:
         except Exception:
             self.give_up(CannotJoin(traceback.format_exc()))
 
-    def give_up(self, message: object) -> NoReturn:
+    def give_up(self, message: WorkerMessage) -> NoReturn:
         self.connection.send(message)
         os._exit(0)
 
     def wait_until_wanted(self) -> bool:
-        """For an early worker. It keeps the identity and the folder that the suite has seen."""
+        """An early worker waits here. It keeps the identity and folder that the suite has seen."""
         # The controller may be waiting for a lock that the suite has taken in this process.
         waited = monotonic() - self._began
         seconds = max(1, _LEAST_EARLY_WAIT + 3 * process_time() - waited)
@@ -110,7 +118,7 @@ class Worker:
         pytest_internals.move_capture(config, files.uncaptured, files.stdout, files.stderr)
         pytest_internals.mute_reporter(config)
         if getattr(config.option, "xmlpath", None):
-            pytest_internals.replace_junit_writer(config, JunitStandIn(config, self.connection))
+            pytest_internals.replace_junit_writer(config, JunitForwarder(config, self.connection))
         self.connection.catch_crashes()
 
     @contextlib.contextmanager
@@ -125,29 +133,21 @@ class Worker:
         config, spec, connection = session.config, self.spec, self.connection
         own_tree = os.getppid() if spec.ranks == 1 else os.getpid()
         meter = Meter(GpuGauge(own_tree) if spec.visible_gpus else None)
-        learner = ImportRecorder(spec.excluded_modules) if spec.learns else None
-        self._relay = ReportBuffer(config, connection)
+        imports = ImportRecorder(spec.excluded_modules) if spec.learns else None
+        self._reports = ReportBuffer(config, connection)
         health = Health(config, bool(spec.visible_gpus))
         self._loop = Loop(
-            session,
-            items,
-            connection,
-            self._relay,
-            meter,
-            health,
-            self._backend,
-            learner,
+            session, items, connection, self._reports, meter, health, self._backend, imports,
             self.stale,
-        )
+        )  # fmt: skip
         self._loop.collection_errors = collection_errors
-        for plugin in meter, self._relay, self._loop:
+        for plugin in meter, self._reports, self._loop:
             config.pluginmanager.register(plugin)
         self._fit_other_plugins(config, items)
-        self._relay.take_warnings()  # those of collection, which the controller has too
+        # The controller has collected too, and has shown the same warnings and output.
+        self._reports.take_warnings()
+        os.truncate(OutputFiles.of(self.folder, self.rank).uncaptured, 0)
         session.testsfailed, session.testscollected = 0, len(items)
-        os.truncate(
-            OutputFiles.of(self.folder, self.rank).uncaptured, 0
-        )  # the controller said it all
         connection.send(Ready(list(unexpected)))
         try:
             yield self._loop
@@ -159,10 +159,10 @@ class Worker:
                     StopRun("interrupt", "a test raised KeyboardInterrupt", in_test=True)
                 )
         except BaseException:
-            # An internal error of pytest or a plugin. Dying of it gets the running test blamed.
+            # pytest or a plugin has an internal error. Dying of it blames the running test.
             os.write(2, traceback.format_exc().encode(errors="replace"))
             os._exit(pytest.ExitCode.INTERNAL_ERROR)
-        self.abandoned = self._loop.course is NextAction.ABANDON or connection.test is not None
+        self.abandoned = self._loop.next_action is NextAction.ABANDON or connection.test is not None
         if os.getpid() != connection.pid:
             os._exit(1)
         try:
@@ -193,12 +193,12 @@ class Worker:
                 break
         else:
             self._while_joining(backend.join)
-        self.connection.gather(None)  # no rank starts a test unless all can
+        self.connection.gather(None)  # No rank starts a test unless all can.
         if place.size > 1:
             self.connection.watch_for_waits(backend)
 
     def _shared_folder(self) -> Path:
-        """A new folder for the running test. Ranks agree on its name without having to meet."""
+        """Returns a new folder for the running test. Ranks agree on its name without meeting."""
         base: Path | None = self.spec.base_temp or self.folder
         if self.spec.site.nodes > 1:
             base = self.spec.shared_temp
@@ -214,7 +214,7 @@ class Worker:
 
     @property
     def _has_failures(self) -> bool:
-        return self._relay is not None and self._relay.has_failures
+        return self._reports is not None and self._reports.has_failures
 
     def check_exit_status(self, status: int) -> None:
         """A hook may fail the session for what it found in this process."""
@@ -224,9 +224,8 @@ class Worker:
 
     def finish(self, config: Any) -> None:
         if self._backend and not self.abandoned:
-            self.connection.gather(
-                None
-            )  # a rank that left early would cut off the others' last words
+            # A rank that left early would cut off the others' last collectives.
+            self.connection.gather(None)
             self._backend.leave()
         origins = self._loop.thread_origins if self._loop else {}
         alive = [
@@ -234,6 +233,6 @@ class Worker:
             for thread in threading.enumerate()
             if not thread.daemon and thread is not threading.main_thread()
         ]
-        warnings = self._relay.take_warnings() if self._relay else []
+        warnings = self._reports.take_warnings() if self._reports else []
         config.workeroutput |= {"exitstatus": 0, "shouldfail": False, "shouldstop": False}
         self.connection.send(Finished(config.workeroutput, warnings, self.error, alive))

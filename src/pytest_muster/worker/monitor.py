@@ -1,24 +1,25 @@
-"""Measures each test from inside its process, and what the process keeps afterwards."""
+"""Watches, from inside a worker, what each test does to the process's memory and GPU context."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import resource
+import sys
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from pytest_muster.compat.pytest_internals import collect_garbage
-from pytest_muster.frameworks import torch_cuda
-from pytest_muster.machine import usage
+from pytest_muster.frameworks import failures, torch_cuda
+from pytest_muster.machine import cuda, usage
 from pytest_muster.protocol.messages import Usage
 from pytest_muster.scheduling.model import Retained
-from pytest_muster.worker.gpu_gauge import GpuGauge
+from pytest_muster.worker.gpu_memory import GpuGauge
 
-_NOTABLE = 8 << 20  # a change in what is held that the controller should hear of
-_CONTEXT_ALLOWANCE = 1 << 30  # on a GPU: any process needs it, so it is part of each test's size
+_NOTABLE = 8 << 20  # The controller hears of changes of this size.
+_CONTEXT_ALLOWANCE = 1 << 30  # Any process needs this on a GPU, so it is no surplus.
 _FEW_PAGE_FAULTS = 16
 
 
@@ -33,7 +34,7 @@ def _exceeds(one: Retained, other: Retained) -> bool:
 
 
 class Meter:
-    """A plugin, because what a wide fixture holds belongs to the size of each test that has it."""
+    """Measures tests. It is a plugin, as a wide fixture's memory counts for each of its tests."""
 
     def __init__(self, gauge: GpuGauge | None) -> None:
         self._gauge = gauge
@@ -57,7 +58,7 @@ class Meter:
                 self._gpu_peaks[gpu] = max(peak, self._gpu_peaks.get(gpu, 0))
 
     def end_test(self) -> tuple[Usage, Retained | None]:
-        """What the test took, and what is held now if that has changed notably."""
+        """Returns what the test took, and what is held now if that has changed notably."""
         before, peak = self._held, self._held.memory
         self.sample_gpus()
         gpu_peaks = self._gpu_peaks
@@ -119,4 +120,46 @@ class Meter:
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         if any(self._fixtures.pop(fixturedef, ())):
-            self._faults = -_FEW_PAGE_FAULTS  # take stock again
+            self._faults = -_FEW_PAGE_FAULTS  # This forces a new snapshot.
+
+
+class Health:
+    """Finds the test that broke its process's GPU context, or ran out of memory."""
+
+    def __init__(self, config: pytest.Config, sees_gpus: bool) -> None:
+        self.is_poisoned = False
+        self.ran_out_of = ""
+        self._probe: object = None
+        self._hook = config.hook.pytest_muster_device_fault
+        # Looking for a driver that is absent searches the disk, and takes a sixth of a quick test.
+        self._driver_fault = cuda.fault if sees_gpus or cuda.has_device_files() else lambda: None
+
+    def begin_test(self) -> None:
+        self.ran_out_of = ""
+        self._probe = torch_cuda.probe() if "torch" in sys.modules else None
+
+    def examine(self, call: pytest.CallInfo[Any]) -> None:
+        """Look at a phase's result before it becomes a report, and fail it for a broken device."""
+        error = call.excinfo.value if call.excinfo else None
+        failed = error is not None and not isinstance(error, pytest.skip.Exception)
+        if error and failed:
+            self.is_poisoned |= bool(failures.sticky_error(error))
+            if failures.is_out_of_gpu_memory(error):
+                self.ran_out_of = "gpu"
+            elif failures.is_out_of_ram(error):
+                self.ran_out_of = "ram"
+        if self.is_poisoned or call.when == "setup":
+            return
+        # What a test has put in torch's place may fail on purpose. It is gone after teardown.
+        is_mocked = (
+            call.when == "call" and self._probe is not None and self._probe != torch_cuda.probe()
+        )
+        fault = None if is_mocked or "torch" not in sys.modules else torch_cuda.fault()
+        if fault := fault or self._driver_fault() or self._hook():
+            self.is_poisoned = True
+            if not failed:
+                call.excinfo = pytest.CallInfo.from_call(lambda: _fail(fault), call.when).excinfo
+
+
+def _fail(fault: str) -> None:
+    pytest.fail(f"the test left a sticky error on the GPU: {fault}", pytrace=False)

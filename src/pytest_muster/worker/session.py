@@ -1,4 +1,4 @@
-"""The two ways in which a worker comes by a pytest session: it starts its own, or inherits one."""
+"""A worker's pytest session. It starts its own or, in the start mode `fork`, inherits one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pytest_muster.protocol.messages import Loading, OtherTests, StaleModules
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.startup import lifecycle
 from pytest_muster.startup.imports import ImportLog
-from pytest_muster.worker import catalogue
+from pytest_muster.worker import matching
 from pytest_muster.worker.worker import Worker
 
 
@@ -164,13 +164,13 @@ class NewSession:
     def _match(
         self, session: pytest.Session
     ) -> tuple[list[pytest.Item | None], list[str], str] | None:
-        """The item for each test, unexpected tests and collection errors. None to run nothing."""
+        """Returns each test's item, unexpected tests and collection errors, or None to run none."""
         worker = self._worker
         self._log.stop()
         if worker.stale or (worker.spec.is_early and not worker.wait_until_wanted()):
             return None
         invocation = Invocation.read(worker.folder.parent)  # The controller has collected by now.
-        items, unexpected = catalogue.match(invocation, session.items, self._deselected)
+        items, unexpected = matching.match(invocation, session.items, self._deselected)
         unexpected = [] if self._files or invocation.is_partial else unexpected
         errors, missing = "\n".join(self._errors), self._missing(session, invocation, items)
         if invocation.must_match and (missing or unexpected):
@@ -196,7 +196,7 @@ class NewSession:
 
 
 class _PartialLoad:
-    """A plugin. It collects only some files, and imports the others for what that does."""
+    """This plugin collects only some files, and imports the others for their side effects."""
 
     def __init__(self, collected: set[str], skipped: set[str]) -> None:
         self._collected = collected

@@ -1,0 +1,155 @@
+"""Makes one set of reports, and so one verdict, of what each rank said or failed to say."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import pytest
+
+from pytest_muster import keys
+from pytest_muster.compat.pytest_internals import first_line_of_failure
+from pytest_muster.controller.evidence import by_text
+from pytest_muster.controller.exits import worker_title
+from pytest_muster.controller.gang_verdict import add_output_of_others, judge_gang
+from pytest_muster.controller.reports import (
+    Reports,
+    complete,
+    describe_death,
+    evidence_of,
+    fail_in,
+    first_failure,
+    keep_one_failure,
+    skip_reason,
+)
+from pytest_muster.controller.running_test import Interruption, RunningTest
+from pytest_muster.history import sections
+from pytest_muster.history.records import Attempt, Cause, Outcome
+
+
+class Verdict(NamedTuple):
+    reports: Reports
+    cause: Cause = ""
+
+
+def judge(item: pytest.Item, test: RunningTest) -> Verdict:
+    metrics = []
+    for state in test.ranks:
+        # A worker collects for itself, so it may know a test by another id, or not at all.
+        is_misnamed = bool(state.reports) and state.reports[0].nodeid != item.nodeid
+        for report in state.reports:
+            metrics += vars(report).pop(keys.METRICS, ())
+            if is_misnamed:
+                report.nodeid, report.location = item.nodeid, item.location
+    if interruption := test.interruption:
+        cause: Cause = "timeout" if interruption.kind == "timeout" else ""
+        verdict = Verdict(_interrupted(item, test, interruption), cause)
+    else:
+        verdict = _uninterrupted(item, test)
+    if metrics:  # All ranks' metrics go on one report, as a verdict leaves most reports out.
+        setattr(verdict.reports[0], keys.METRICS, metrics)
+    return verdict
+
+
+def _uninterrupted(item: pytest.Item, test: RunningTest) -> Verdict:
+    ranks = test.ranks
+    if len(ranks) > 1:
+        reports, crashed = judge_gang(item, test)
+    elif crashed := ranks[0].done is None:
+        headline = f"{worker_title(test.worker, test.nodes)} {describe_death(test, ranks[0])}"
+        reports = fail_in(item, test, ranks[0], headline, evidence_of(ranks, named=False))
+    else:
+        reports = ranks[0].reports
+    if fault := any(state.done and state.done.fault for state in ranks):
+        keep_one_failure(reports)
+    if not reports or reports[-1].when != "teardown":
+        reports = complete(item, reports)
+    return Verdict(reports, "crash" if crashed else "cuda-error" if fault else "")
+
+
+def _interrupted(item: pytest.Item, test: RunningTest, interruption: Interruption) -> Reports:
+    ranks, locations, kind = test.ranks, interruption.locations, interruption.kind
+    title, are_several = worker_title(test.worker, test.nodes), len(ranks) > 1
+    headline = f"{interruption.reason} (during {interruption.phase}, in {title})"
+    # The rank that the others waited for is the one to look at.
+    lead = min(ranks, key=lambda state: (bool(locations[state.rank]), state.done is not None))
+    if are_several:
+        anyone_waited = any(place.startswith("waited") for place in locations.values())
+        elsewhere = "never reached that collective" if anyone_waited else "had not finished"
+        places = {rank: place or elsewhere for rank, place in locations.items()}
+        places |= {s.rank: f"skipped ({skip})" for s in ranks if (skip := skip_reason(s))}
+        grouped = sorted(by_text(places), key=lambda each: each[1].startswith("waited"))
+        summary = "; ".join(f"{owners} {place}" for owners, place in grouped)
+        reason = "the ranks disagree" if any(map(skip_reason, ranks)) else interruption.reason
+        headline = f"{summary}: {reason}" if kind == "stall" else f"{headline}: {summary}"
+        if kind == "stall":
+            lead = next((s for s in ranks if first_failure(s.reports) and not s.acknowledged), lead)
+        add_output_of_others(lead, ranks)
+    expected = first_failure(lead.reports)
+    if expected and expected.skipped and lead.done and kind == "timeout":
+        return lead.reports  # As under pytest-timeout, `xfail` covers a timeout.
+    return fail_in(item, test, lead, headline, evidence_of(ranks, named=are_several))
+
+
+def attempt_of(test_id: str, verdict: Verdict, test: RunningTest | None) -> Attempt:
+    """Returns the verdict as the history stores it."""
+    reports = verdict.reports
+    outcome, decisive = _outcome(reports)
+    attempt = Attempt(test_id, outcome, cause=verdict.cause, started=reports[0].start)
+    attempt.duration = sum([each.duration for each in reports if type(each) is pytest.TestReport])
+    attempt.setup_duration = reports[0].duration
+    if properties := reports[-1].user_properties:
+        attempt.properties = tuple((str(name), str(value)) for name, value in properties)
+    if outcome != "passed":
+        attempt.message, attempt.details = _message_and_details(decisive)
+    if decisive.failed:
+        attempt.output = _output(reports, test)
+    if test:
+        attempt.worker, attempt.ranks = test.worker, len(test.ranks)
+        attempt.memory, gpu_memory = test.peaks()
+        attempt.gpu_model = test.gpu_model
+        attempt.gpu_memory = gpu_memory if test.gpu_model else None
+        if decisive.failed:
+            attempt.cause = _lack_of_memory(test) or attempt.cause
+    return attempt
+
+
+def _outcome(reports: Reports) -> tuple[Outcome, pytest.TestReport]:
+    """Returns a test's outcome, and the report that decides it."""
+    decisive = reports[0]
+    for report in reports:
+        if report.failed:
+            return "failed" if report.when == "call" else "error", report
+        if type(report) is pytest.TestReport and (report.when == "call" or report.skipped):
+            decisive = report
+    if hasattr(decisive, "wasxfail"):
+        return "xfailed" if decisive.skipped else "xpassed", decisive
+    return "skipped" if decisive.skipped else "passed", decisive
+
+
+def _output(reports: Reports, test: RunningTest | None) -> str:
+    """The other ranks' sections name their rank already. The deciding rank's get theirs here."""
+    ranks = test.ranks if test and len(test.ranks) > 1 else []
+    lead = next((f" (rank {state.rank})" for state in ranks if reports[0] in state.reports), "")
+    return sections.joined(
+        (title if " (rank " in title else title + lead, text)
+        for title, text in reports[-1].sections
+    )
+
+
+def _message_and_details(report: pytest.TestReport) -> tuple[str, str]:
+    if hasattr(report, "wasxfail"):
+        return report.wasxfail.removeprefix("reason: "), ""
+    if isinstance(report.longrepr, tuple):
+        path, line, reason = report.longrepr
+        reason = reason.removeprefix("Skipped: ")
+        return reason, f"{path}:{line}: {reason}"
+    return first_line_of_failure(report), str(report.longrepr)
+
+
+def _lack_of_memory(test: RunningTest) -> Cause:
+    dones = [state.done for state in test.ranks if state.done]
+    if not (test.out_of_memory_kill or any(done.ran_out_of for done in dones)):
+        return ""
+    # Memory that earlier tests left in the same process counts as sharing too.
+    inherited = any(done.usage.earlier_surplus.surplus_gpu_memory for done in dones)
+    return "contention" if test.shared or inherited else "out-of-memory"
