@@ -1,4 +1,4 @@
-"""The fixtures. Imported by every pytest run, so each one imports what it needs when it is used."""
+"""The fixtures. Every pytest run imports this, so each imports what it needs when it is used."""
 
 from __future__ import annotations
 

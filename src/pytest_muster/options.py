@@ -1,4 +1,4 @@
-"""The command-line options and their ini keys. Imported by every pytest run, so kept light."""
+"""The command-line options and their ini keys. Every pytest run imports this, so it is light."""
 
 from __future__ import annotations
 

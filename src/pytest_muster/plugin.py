@@ -36,7 +36,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     # As a wrapper, this comes before capture and coverage start, which a template must not inherit.
-    # A conftest file may import the libraries that read the variables which these set.
+    # It also comes before the conftest files, whose libraries may read the variables set here.
     early_config.stash[keys.INITIAL_STATE] = keys.InitialState()
     if options.is_set(early_config, "opt_in"):
         from pytest_muster.selection.opt_in import OptIns
@@ -112,7 +112,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         register(config)
     if any(options.is_set(config, name) for name in options.ORCHESTRATION):
-        _orchestration(config)  # now, so that a bad value is a usage error
+        _orchestration(config)  # Loading it now makes a bad value a usage error.
     if any(options.is_set(config, name) for name in ("hygiene", "seed", "leaks")):
         _skip_assertion_rewriting()
         from pytest_muster.hygiene import plugin as hygiene
@@ -178,7 +178,7 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
         ranks.multiply_unittest_cases(mapping, report)
     if isinstance(collector, pytest.Class) and any(map(_is_orchestrated, report.result)):
-        _orchestration(collector.config)  # which refuses unittest's methods
+        _orchestration(collector.config)  # That plugin refuses unittest's methods.
     return report
 
 

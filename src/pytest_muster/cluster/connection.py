@@ -28,7 +28,7 @@ def connect(request: NodeRequest, folder: str) -> None:
         return
     address = _running_cluster() if request.address == "auto" else request.address
     host, _, port = address.rpartition(":")
-    try:  # Ray would go on trying for minutes
+    try:  # Ray would go on trying for minutes.
         socket.create_connection((host.strip("[]"), int(port)), _TO_ANSWER).close()
     except OSError as error:
         raise UnreachableError(f"no Ray cluster answers at {address}: {error}") from None
@@ -51,9 +51,9 @@ def _running_cluster() -> str:
 def _runtime_env(request: NodeRequest, folder: str) -> dict[str, object]:
     if request.shipped is None:
         return {}
-    os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"  # `ray job submit` has a working_dir too
+    os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"  # `ray job submit` has a working_dir too.
     tree, own = Path(request.shipped).resolve(), Path(folder).resolve()
     excludes = [".muster", *(f"/{path.parent.name}" for path in tree.glob("*/pyvenv.cfg"))]
-    if own.is_relative_to(tree):  # by way of TMPDIR; Ray would pack its own files, without end
+    if own.is_relative_to(tree):  # TMPDIR is in the tree, and Ray would pack its own files.
         excludes.append(f"{own.name}/")
     return {"working_dir": request.shipped, "excludes": excludes}

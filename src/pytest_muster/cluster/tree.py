@@ -35,7 +35,7 @@ def portable(variables: dict[str, str]) -> dict[str, str]:
 
 
 def own_import_path(path: list[str]) -> list[str]:
-    """The entries that are not part of this machine's Python."""
+    """Returns the entries that are not part of this machine's Python."""
     python = {Path(prefix) for prefix in (sys.prefix, sys.base_prefix)}
     entries = map(os.path.abspath, path)
     return [entry for entry in entries if not python & {Path(entry), *Path(entry).parents}]
@@ -46,14 +46,14 @@ class RemoteTree:
         shipped, tree = node_config.offer.shipped, node_config.tree
         if shipped:
             # Ray keeps its copy for later jobs, which must not find what these tests leave there.
-            copy = scratch.resolve() / "tree" / Path(tree).name  # as workers will find it named
+            copy = scratch.resolve() / "tree" / Path(tree).name  # Workers see real paths.
             tree = str(shutil.copytree(shipped, copy, symlinks=True))
         elif not os.path.isdir(tree):
             raise FileNotFoundError(f"it has no folder {tree}, which is supposed to be shared")
         self.to_node = PathMap(node_config.tree, tree, node_config.aliases if shipped else ())
         self.to_controller = PathMap(tree, node_config.tree)
         self.folder = Path(self.to_node(node_config.folder))
-        self.folder.mkdir(parents=True, exist_ok=True)  # Ray ships no empty folder
+        self.folder.mkdir(parents=True, exist_ok=True)  # Ray ships no empty folder.
         self.origin = self._origin(node_config)
         changes = environment.changes(node_config.environment, node_config.invocation.environment)
         collected = self.origin.environment | self.to_node(changes)
@@ -101,13 +101,13 @@ class RemoteTree:
 
 
 def working_tree(root: Path, here: Path) -> Path:
-    """pytest's rootdir, or the current folder if that lies above it, but never all of a home."""
+    """Returns pytest's rootdir, or the current folder above it unless that holds the home."""
     holds_home = Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(here)
     return here if here in root.parents and not holds_home else root
 
 
 def other_names(tree: Path, here: Path, environment: Mapping[str, str]) -> list[str]:
-    """The tree's real path, and the one that a shell's $PWD gives it."""
+    """Returns the tree's real path, and the one that a shell's $PWD gives it."""
     real = os.path.realpath(tree)
     shells = os.path.normpath(Path(environment.get("PWD", here), os.path.relpath(real, here)))
     return [name for name in {real, shells} - {str(tree)} if os.path.realpath(name) == real]

@@ -12,7 +12,7 @@ _STAND_IN = "muster-stand-in"
 
 
 def foreign_ini(config: pytest.Config, name: str) -> str:
-    """The text of another plugin's ini key, whether or not that plugin is installed."""
+    """Returns the text of another plugin's ini key, whether or not that plugin is installed."""
     parser: Any = config._parser
     if name not in parser._inidict:
         parser.addini(name, "read by pytest-muster")

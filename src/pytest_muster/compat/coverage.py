@@ -19,13 +19,13 @@ def _controller(config: pytest.Config) -> Any:
 
 
 def running() -> Any:
-    """What measures this process now, if anything does."""
+    """Returns what measures this process now, if anything does."""
     control = sys.modules.get("coverage.control")
     return control and control.Coverage.current()
 
 
 def settings_of_coverage_run(config: pytest.Config) -> bytes | None:
-    """For a pytest that was started by `coverage run`, which measures no other process."""
+    """`coverage run` measures only the process that it starts, so workers need its settings."""
     measuring = running()
     if measuring is None or _controller(config):
         return None
@@ -58,7 +58,7 @@ def worker_input(config: pytest.Config) -> dict[str, object]:
 
 
 def keep_earlier_data(early_config: pytest.Config) -> None:
-    """Or a worker that starts late would erase the files of those that have ended."""
+    """A worker that starts late would otherwise erase the files of those that have ended."""
     early_config.known_args_namespace.cov_append = True
 
 
@@ -81,7 +81,7 @@ def measure_into(folder: Path, workerinputs: list[dict[str, Any]]) -> dict[str, 
 
 
 def gather(folder: Path, map_path: Callable[[str], str]) -> bytes:
-    """One data file made of those in a folder. Empty if they hold nothing."""
+    """Returns one data file made of those in a folder, or nothing if they are empty."""
     import coverage
 
     whole = coverage.CoverageData(str(folder / "whole"))

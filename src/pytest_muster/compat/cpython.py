@@ -49,7 +49,7 @@ def _find_spec_through_hooks(name: str, path: Any, target: Any = None) -> Module
 
 
 def namespace(module: object) -> dict[str, Any]:
-    """A module's variables. Asking the module itself would make a lazy one load."""
+    """Returns a module's variables. Asking the module itself would make a lazy one load."""
     try:
         variables: dict[str, Any] = object.__getattribute__(module, "__dict__")
     except AttributeError:
@@ -85,7 +85,7 @@ def _audit_hook() -> Any:
 
 
 class Unwind(BaseException):
-    """Passes through all of the program's frames."""
+    """This exception passes through all of the program's frames."""
 
 
 def leave_program_for(main: Callable[[], object]) -> NoReturn:
@@ -120,7 +120,7 @@ def skip_teardown(modules: Iterable[str]) -> None:
 
 
 def skip_native_destructors_so_far() -> None:
-    """Those of torch's static objects take 0.2 s at exit, and only free memory."""
+    """The destructors of torch's static objects take 0.2 s at exit, and only free memory."""
     libc = ctypes.CDLL(None)
     with contextlib.suppress(AttributeError):  # Only glibc has `on_exit`.
         libc.on_exit(libc._exit, None)  # Handlers run in reverse order, and this gets the status.

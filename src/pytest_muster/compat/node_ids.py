@@ -32,7 +32,7 @@ def rename_remembered_failures(config: pytest.Config, rename: Callable[[str], st
 
 
 def expression_filter(flag: str, text: str) -> Callable[[pytest.Item], bool]:
-    """The test that pytest applies for `-k TEXT` or `-m TEXT`. Raises ValueError."""
+    """Returns pytest's filter for `-k TEXT` or `-m TEXT`, or raises ValueError."""
     try:
         expression = _parse_expression(text, f"bad {flag} expression")
     except pytest.UsageError as error:
@@ -45,7 +45,7 @@ def expression_filter(flag: str, text: str) -> Callable[[pytest.Item], bool]:
 
 
 def add_suite_properties(config: pytest.Config, properties: Mapping[str, str]) -> None:
-    """Like the fixture `record_testsuite_property`, which does nothing under xdist."""
+    """The fixture `record_testsuite_property` does the same, but not under xdist."""
     if report := config.stash.get(xml_key, None):
         for name, value in properties.items():
             report.add_global_property(name, value)

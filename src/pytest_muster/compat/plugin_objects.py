@@ -87,7 +87,7 @@ class PluginObjects:
         return result
 
     def _state(self, items: list[pytest.Item], *, is_whole: bool) -> list[object]:
-        """The identities of all that tests could see. The order and choice of tests may change."""
+        """Returns the ids of all objects that tests could see, apart from the list of tests."""
         config = self._config
         state: list[object] = [
             (item.nodeid, _ids(vars(item)), len(list(item.iter_markers()))) for item in items

@@ -49,7 +49,7 @@ def _module(implementation: Any) -> str:
 
 
 def set_worker_options(config: pytest.Config, gang_seed: int | None) -> None:
-    """Due before the plugins are configured. `gang_seed` is the same in all ranks of a gang."""
+    """Call this before plugins are configured. All ranks of a gang get the same `gang_seed`."""
     options = vars(config.option)
     options.update({n: value for n, value in _LEFT_TO_THE_CONTROLLER.items() if n in options})
     if gang_seed is not None and options.get("hypothesis_seed", 0) is None:
@@ -80,7 +80,7 @@ def configure_some_as_serial(config: Any) -> None:
 
 
 def _keys_required(function: Any) -> set[str]:
-    """Each KEY of a `workerinput[KEY]` in an installed plugin's function, unless it is tested."""
+    """Returns each KEY that an installed plugin's function reads as `workerinput[KEY]` only."""
     code = getattr(function, "__code__", None)
     if code is None or "workerinput" not in code.co_names or "-packages" not in code.co_filename:
         return set()
@@ -110,7 +110,7 @@ def around_calls(hook: Any, context: AbstractContextManager[None]) -> None:
 
 
 def observers(config: pytest.Config) -> list[object]:
-    """Plugins that follow each test from outside and report its status, as editors' do.
+    """Returns the plugins that follow each test and report its status, as editors' do.
 
     They note a test in a wrapper of the protocol, and need that note in the reporting hooks.
     """

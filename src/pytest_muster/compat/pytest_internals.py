@@ -36,7 +36,7 @@ _REPORTER_PROGRESS = ("pytest_runtest_logstart", "pytest_runtest_logreport")
 
 
 def before_each_phase(config: pytest.Config, notify: Callable[[str, dict[str, Any]], None]) -> None:
-    """Hear of each phase before any plugin does, and get to change its hook's arguments."""
+    """Call `notify` before any plugin sees a phase. It may change the hook's arguments."""
     manager: Any = config.pluginmanager
 
     def intercept(when: str, hook: Any) -> None:
@@ -80,7 +80,7 @@ def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
 
 
 def sharing_only_the_session(item: pytest.Item) -> pytest.Item:
-    """A `nextitem` for which pytest keeps the session's fixtures and no others."""
+    """Returns a `nextitem` for which pytest keeps the session's fixtures and no others."""
     stranger = copy.copy(item)
     stranger.parent = item.session
     return stranger
@@ -92,7 +92,7 @@ def skip_reason(item: pytest.Item) -> str | None:
 
 
 def wide_parameters(item: pytest.Item) -> dict[str, tuple[tuple[str, int], ...]]:
-    """For each scope, which value of each parametrized fixture a test uses."""
+    """Returns, for each scope, which value of each parametrized fixture a test uses."""
     found: dict[str, tuple[tuple[str, int], ...]] = {}
     if callspec := getattr(item, "callspec", None):
         for name, scope in callspec._arg2scope.items():
@@ -142,7 +142,7 @@ def use_base_temp(config: pytest.Config, path: Path | None) -> None:
     if factory := getattr(config, "_tmp_path_factory", None):
         fresh = pytest.TempPathFactory.from_config(config, _ispytest=True)
         fresh._given_basetemp = path
-        vars(factory).update(vars(fresh))  # in place, because `tmpdir` wraps this object
+        vars(factory).update(vars(fresh))  # `tmpdir` wraps this very object.
 
 
 def move_capture(config: pytest.Config, uncaptured: Path, stdout: Path, stderr: Path) -> None:
@@ -180,7 +180,7 @@ def mute_reporter(config: pytest.Config) -> None:
 
 
 def can_redraw(reporter: pytest.TerminalReporter) -> bool:
-    isatty: Any = reporter.isatty  # a plain bool in pytest 8.4.0
+    isatty: Any = reporter.isatty  # It is a plain bool in pytest 8.4.0.
     return bool(isatty() if callable(isatty) else isatty) and reporter.hasmarkup
 
 
@@ -229,7 +229,7 @@ def compact(item: Any, reports: Sequence[Any]) -> None:
     pytest keeps every report, and these each came with copies of the item's id and keywords.
     """
     if hasattr(item, "_request"):
-        item._request, item.funcargs = False, None  # as after its own teardown
+        item._request, item.funcargs = False, None  # pytest does this after a teardown.
     vars(item).setdefault("location", reports[0].location)  # It is slow to work out again.
     keywords: dict[str, object] = {}
     for report in reports:
@@ -239,7 +239,7 @@ def compact(item: Any, reports: Sequence[Any]) -> None:
             keywords = {sys.intern(str(name)): value for name, value in report.keywords.items()}
         report.keywords = keywords
         report.when, report.outcome = sys.intern(report.when), sys.intern(report.outcome)
-        for name in "_id", "nodeid", "location":  # pytest has one of the first two
+        for name in "_id", "nodeid", "location":  # pytest has one of the first two.
             if name in fields and fields[name] == (own := getattr(item, name, None)):
                 fields[name] = own
 

@@ -16,7 +16,7 @@ def _plugin(config: pytest.Config) -> Any:
 
 
 def allowed(item: pytest.Item) -> int:
-    """How often the plugin would repeat a test. It cannot where a process or a gang is lost."""
+    """Returns how often the plugin would repeat a test."""
     plugin = _plugin(item.config)
     return int(plugin.get_reruns_count(item) or 0) if plugin else 0
 

@@ -45,9 +45,9 @@ def worker_ended(config: Any, output: dict[str, Any] | None) -> None:
     if report is None or hasattr(config, "workerinput"):
         if config.option.update_snapshots or _has_snapshot_tests(config):
             config.option.disable_unused_snapshots = config.option.warn_unused_snapshots = True
-    elif not config.pluginmanager.hasplugin("xdist"):  # with it, syrupy listens for itself
+    elif not config.pluginmanager.hasplugin("xdist"):  # With xdist, syrupy listens itself.
         config._syrupy.add_worker_report(report)
-        if written := (output or {}).get("syrupy_write_sidecars"):  # syrupy 6 may not send it
+        if written := (output or {}).get("syrupy_write_sidecars"):  # syrupy 6 may not send it.
             config._syrupy.add_written_snapshot_locations(written)
 
 

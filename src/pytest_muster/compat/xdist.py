@@ -17,7 +17,7 @@ IDENTITY = ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "PYTEST_XDIST_TE
 
 
 def distribution(config: pytest.Config) -> tuple[int | str | None, str]:
-    """The values of `-n` and `--dist`."""
+    """Returns the values of `-n` and `--dist`."""
     given = config.known_args_namespace
     count = getattr(given, "numprocesses", None)
     if isinstance(count, int) and getattr(given, "maxprocesses", None):
@@ -33,7 +33,7 @@ def stand_down(config: pytest.Config) -> None:
 
 def pose_as_controller(config: pytest.Config) -> None:
     if hasattr(config.option, "dist"):
-        config.option.dist = "load"  # with no `--tx`, xdist itself stays idle
+        config.option.dist = "load"  # With no `--tx`, xdist itself stays idle.
 
 
 def stop_posing(config: pytest.Config) -> None:
@@ -57,7 +57,7 @@ def detach_report_writers(config: pytest.Config) -> None:
 class NodeStub:
     """Stands in for xdist's view of one worker process, in hooks and on reports."""
 
-    _workerinfocache = ""  # or pytest heads each failure with a line about the platform
+    _workerinfocache = ""  # Without it, pytest heads each failure with the platform.
 
     def __init__(self, config: pytest.Config, name: str, count: int, run_id: str) -> None:
         self.config = config

@@ -23,7 +23,7 @@ def prefix(config: pytest.Config) -> str:
 
 
 def bare_id(item: pytest.Item) -> str:
-    # Not `stash.get`, which raises and catches an exception for each test without a prefix.
+    # `stash.get` would raise and catch an exception for each test without a prefix.
     if _BARE_ID in item.stash:
         return item.stash[_BARE_ID]
     return item.nodeid

@@ -13,14 +13,14 @@ from pytest_muster.history.records import RunNote
 
 
 def record_notes(config: pytest.Config, findings: Iterable[RunNote]) -> None:
-    """Does nothing in a worker, or in a run without a controller."""
+    """This does nothing in a worker, or in a run without a controller."""
     if keys.HISTORY in config.stash and not hasattr(config, "workerinput"):
         config.stash[keys.HISTORY].record_notes(findings)
 
 
 def at_exit(session: pytest.Session, use: Callable[[int], None]) -> None:
-    """Passes on the exit code once no plugin can change it, or end pytest with an exception."""
-    handled = sys.exc_info()[1]  # by whoever called pytest
+    """Call `use` with the exit code, once no plugin can change it or raise an exception."""
+    handled = sys.exc_info()[1]  # Whoever called pytest may be handling one.
 
     def conclude() -> None:
         error = sys.exc_info()[1]
@@ -35,7 +35,7 @@ def at_exit(session: pytest.Session, use: Callable[[int], None]) -> None:
 
 
 class Errors:
-    """Of collection, of workers outside any test, and of plugins once the run has ended."""
+    """This plugin records errors of collection, of workers, and of plugins after the run."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config

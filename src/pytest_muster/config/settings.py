@@ -28,7 +28,7 @@ _XDIST_GROUPS = {"loadscope": "class", "loadfile": "file"}
 @dataclass(frozen=True)
 class ClusterSettings:
     address: str
-    is_shared: bool  # every node sees the working tree, at the same path
+    is_shared: bool  # Every node sees the working tree, at the same path.
     wait: float
     most_slots: int | None  # on each node
 
@@ -37,7 +37,7 @@ class ClusterSettings:
 class Settings:
     cores: int
     slots: int
-    in_order: bool  # --stepwise takes every test before the first failure to have passed
+    in_order: bool  # --stepwise takes every test before the first failure to have passed.
     timeout: float | None
     start: str
     preload: tuple[str, ...] | None  # None for auto
@@ -60,7 +60,7 @@ class Settings:
 
     @property
     def threads(self) -> int:
-        """For a test that does not declare its `cpus`."""
+        """Returns the threads of a test that does not declare its `cpus`."""
         return 1 if self.cluster else max(1, self.cores // self.slots)
 
     @classmethod

@@ -49,7 +49,7 @@ class Identities:
         return Identity(variables, xdist_nodes, self._new_base_temp(name))
 
     def _new_base_temp(self, name: str) -> Path | None:
-        # It is new each time, as a fixture may make a name there that must not exist yet.
+        # The folder is new each time, as a fixture may make a name there that must not exist yet.
         self._generations[name] += 1
         generation = f"-{self._generations[name]}" if self._generations[name] > 1 else ""
         base = pytest_internals.base_temp(self._config)

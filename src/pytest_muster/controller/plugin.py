@@ -43,8 +43,10 @@ _LEAST_TO_START, _LEAST_TO_LOAD = 120.0, 20.0
 
 
 class Controller:
+    """Owns the parts of one run, and makes each when pytest has got far enough for it."""
+
     def __init__(self, config: pytest.Config, *, is_late: bool) -> None:
-        """Made before any conftest file loads or, with `is_late`, because one has loaded muster."""
+        """This runs before any conftest file or, with `is_late`, after one has loaded muster."""
         self._began = monotonic()
         self._config = config
         self._settings = settings = Settings.read(config)

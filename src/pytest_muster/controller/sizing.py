@@ -14,12 +14,12 @@ from pytest_muster.scheduling.nodes import Nodes
 from pytest_muster.util.sizes import format_size
 from pytest_muster.util.text import counted
 
-_MARGIN = 1.03  # on a learned size, which varies a little from run to run
+_MARGIN = 1.03  # A learned size varies a little from run to run.
 _GPU_SIZE_STEPS = 128
 
 
 class Learned(NamedTuple):
-    """Rounded up, so that tests of much the same size share a queue. None is unknown."""
+    """A test's sizes are rounded up, so that similar tests share a queue. None is unknown."""
 
     memory: int = 0
     gpu_memory: int | None = None
@@ -39,11 +39,11 @@ class Sizer:
         self._gpus = [gpu for host in hosts for gpu in host.gpus]
         self._most_gpus = max((len(host.gpus) for host in hosts), default=0)
         self.largest_card = max(self._budgets.gpus, default=0)
-        # Of RAM, on the node that has least for each slot.
+        # This is one slot's RAM on the node that has least for each.
         self.slot_share = min((h.capacity.memory / h.capacity.slots for h in hosts), default=0.0)
 
     def unmet(self, request: Request) -> str | None:
-        """What a test needs that the machines do not have, however idle they are."""
+        """Returns what a test needs that the machines do not have, however idle they are."""
         needs, may_span = request.needs, self._may_span(request)
         wanted = (needs.gpus or bool(needs.gpu_memory)) * request.ranks
         memory = (needs.memory or 0) * request.ranks
@@ -69,12 +69,12 @@ class Sizer:
 
     def _may_span(self, request: Request) -> bool:
         cluster = self._settings.cluster
-        if not cluster or request.ranks == 1 or request.backend == "mpi":  # one local mpiexec
+        if not cluster or request.ranks == 1 or request.backend == "mpi":  # mpiexec is local.
             return False
         return cluster.is_shared or not request.shares_files
 
     def round_memory(self, size: int) -> int:
-        """Coarsely below one slot's share of the budget, and finely above it."""
+        """Round up coarsely below one slot's share of the budget, and finely above it."""
         share = self.slot_share
         if size <= share / 16:
             return 0
@@ -95,7 +95,7 @@ class Sizer:
             count = needs.gpus * request.ranks
         else:
             count = min(self._most_gpus, learned.gpus if sees_others else 1)
-            may_span &= count < 2  # it has chosen among one machine's GPUs for itself
+            may_span &= count < 2  # The test has chosen among one machine's GPUs for itself.
         size = learned.gpu_memory if needs.gpu_memory is None else needs.gpu_memory
         memory = learned.memory if needs.memory is None else needs.memory * request.ranks
         if any(gpu.shares_host_memory for gpu in gpus):
@@ -108,7 +108,7 @@ class Sizer:
         return self.fit(demand) or demand
 
     def fit(self, demand: Demand) -> Demand | None:
-        """Cut sizes down to the most that is to be had. None if there are too few GPUs."""
+        """Cut sizes down to the most that there is. Returns None if there are too few GPUs."""
         budgets, ranks = self._budgets, demand.shape.ranks if demand.shape.may_span else 1
         if budgets.layout(demand):
             return demand

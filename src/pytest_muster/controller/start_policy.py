@@ -27,6 +27,8 @@ _MOST_NEW_TEMPLATES = 16  # Each imports all libraries again.
 
 
 class StartPolicy:
+    """Owns the lists of what is imported ahead and what is left out, and the templates."""
+
     def __init__(
         self,
         config: pytest.Config,

@@ -62,7 +62,7 @@ class WarmStart:
 
     def _import_and_fork(self, restart: program.Restart) -> None:
         preloader = Preloader()
-        with output.sent_to(os.devnull):  # pytest would have captured it
+        with output.sent_to(os.devnull):  # pytest would have captured it.
             unsafe = preloader.load(self.recipe.libraries)
         if unsafe:
             restart.now()

@@ -16,7 +16,7 @@ _DECIDED_LATER = ("MUSTER_", "PYTEST_XDIST_")
 
 
 class EarlyWorkers:
-    """Owns those workers until the scheduler asks for their like, or they are dismissed."""
+    """Owns those workers until the scheduler asks for a matching one, or they are dismissed."""
 
     def __init__(self, templates: Templates) -> None:
         self.first_wave: list[EarlyWorker] = []  # what the next run can begin with

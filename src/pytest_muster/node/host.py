@@ -20,7 +20,7 @@ class Host(NamedTuple):
     cores: int
     memory: int  # the most that a test may declare
     gpus: tuple[Gpu, ...]
-    name: str = ""  # this and the address only in a cluster
+    name: str = ""  # Only a cluster's node has a name and an address.
     address: str = ""
 
 
@@ -30,7 +30,7 @@ def detect_host(driver: Driver | None, cores: int, slots: int, budget: int | Non
         gpus = [gpu for gpu in gpus if gpu.uuid in leased.split(",")] or gpus
     total, available = limits.memory()
     if (leased := os.environ.get(LEASED_MEMORY, "")).isdigit():
-        available = min(available, int(leased))  # a larger test runs alone, and is not skipped
+        available = min(available, int(leased))  # A larger test runs alone, and is not skipped.
     capacity = Capacity(
         slots,
         budget or available,
@@ -41,12 +41,12 @@ def detect_host(driver: Driver | None, cores: int, slots: int, budget: int | Non
 
 
 def gpu_model(hosts: Iterable[Host]) -> str:
-    """The commonest one, by which sizes are looked up."""
+    """Returns the commonest model, by which sizes are looked up."""
     return next(iter(gpu_sizes(hosts)), "")
 
 
 def gpu_sizes(hosts: Iterable[Host]) -> dict[str, int]:
-    """Each model's total memory, commonest first."""
+    """Returns each model's total memory, commonest first."""
     gpus = [gpu for host in hosts for gpu in host.gpus]
     totals = {gpu.model: gpu.total for gpu in gpus}
     return {model: totals[model] for model, _ in Counter(gpu.model for gpu in gpus).most_common()}

@@ -70,7 +70,7 @@ class Templates:
         return self._with(recipe.learned, base) if recipe.learned else base
 
     def _with(self, order: ImportList, parent: Template | None) -> Template:
-        """A template that has made exactly these imports. An import cannot be taken back."""
+        """Returns a template that has made exactly these imports, as none can be taken back."""
         wanted = list(order.imports)
         usable = (
             entry
@@ -87,7 +87,7 @@ class Templates:
         return entry.template
 
     def discard_all(self) -> None:
-        """For when no gang has been started, or all have ended."""
+        """Call this only while no gang is alive."""
         for entry in self._entries:
             entry.template.kill()
         self._entries = []

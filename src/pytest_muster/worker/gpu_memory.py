@@ -14,12 +14,12 @@ from pytest_muster.machine.gpus import Driver, GpuError, open_driver
 from pytest_muster.machine.usage import gpu_share
 from pytest_muster.processes import tree
 
-_TYPICAL_CONTEXT = 850 << 20  # assumed where the driver does not say what a process holds
+_TYPICAL_CONTEXT = 850 << 20  # This is assumed where the driver gives no figure.
 _PERIOD = 0.02
 
 
 class GpuReading(NamedTuple):
-    """By GPU. Devices on which nothing is held are left out."""
+    """Bytes by GPU. Devices on which nothing is held are left out."""
 
     now: dict[str, int]
     peak: dict[str, int]  # since the allocator's peak was last reset, where there is an allocator
@@ -37,7 +37,7 @@ class GpuGauge:
         return self._driver
 
     def read(self) -> GpuReading | None:
-        """None if the figures are unknown."""
+        """Returns None if the figures are unknown."""
         pids = {os.getpid(), *tree.descendants(self._root)}
         if len(pids) == 1 and not cuda.driver_started():
             return GpuReading({}, {})
@@ -61,7 +61,7 @@ class GpuGauge:
                 reading.now[gpu.uuid] = held
                 released = allocator.peak - allocator.reserved if allocator else 0
                 reading.peak[gpu.uuid] = held + released
-            elif gpu.uuid in active:  # a context is never free, so the driver is not telling
+            elif gpu.uuid in active:  # A context takes memory, so the figure is missing.
                 return None
         return reading
 
@@ -88,7 +88,7 @@ class GpuMemory:
 
     @property
     def peak(self) -> int | None:
-        """Since the fixture was set up."""
+        """The peak counts from the fixture's setup."""
         return self._peak if self.available else None
 
 

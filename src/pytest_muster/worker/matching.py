@@ -41,7 +41,7 @@ def _without_addresses(test: str) -> str:
 def match(
     invocation: Invocation, selected: Sequence[pytest.Item], deselected: Sequence[pytest.Item]
 ) -> tuple[list[pytest.Item | None], list[str]]:
-    """The item for each of the controller's tests, and the selected tests that it lacks."""
+    """Returns the item for each of the controller's tests, and the tests that it lacks."""
     by_id: defaultdict[str, deque[pytest.Item]] = defaultdict(deque)
     for item in *selected, *deselected:
         by_id[bare_id(item)].append(item)
@@ -95,7 +95,7 @@ def _follow_parameters(
 
 
 def _keys(*sides: list[Description]) -> list[list[tuple[object, ...]]]:
-    """Each test's features, without those that differ between processes, as random ones do."""
+    """Returns each test's features, without those that differ between processes."""
     tables = [
         [{(name, path): value for name, each in test for path, value in each} for test in side]
         for side in sides
