@@ -5,23 +5,55 @@ from __future__ import annotations
 import argparse
 import shlex
 from pathlib import Path
+from typing import Any
 
 from pytest_muster.cli.common import OK, Parser, show, show_json, table, tally, write_out, writing
 from pytest_muster.cli.recorded import add_history_option, find_history, open_history
-from pytest_muster.history import export, lists
-from pytest_muster.history.lists import Item
+from pytest_muster.history import export
 from pytest_muster.history.location import Location, files_of
-from pytest_muster.history.store import metrics
+from pytest_muster.history.store import metrics, profiles, runs
+from pytest_muster.history.store.database import Database
+from pytest_muster.history.summary import describe
 from pytest_muster.metrics import trends
 from pytest_muster.util.files import atomic_write
 from pytest_muster.util.sizes import format_size
 
-_LISTS = {
-    "slowest": lists.slowest,
-    "largest": lists.largest,
-    "flakiest": lists.flakiest,
-    "runs": lists.recent_runs,
-}
+Item = dict[str, Any]  # one row of a list, ready for JSON
+
+
+def _slowest(db: Database, limit: int) -> list[Item]:
+    known = sorted(profiles.read(db, None).items(), key=lambda item: (-item[1].duration, item[0]))
+    return [
+        {"test": test, "duration": profile.duration, "setup_duration": profile.setup_duration}
+        for test, profile in known[:limit]
+    ]
+
+
+def _largest(db: Database, limit: int) -> list[Item]:
+    """GPU memory sorts before RAM, because it is scarcer."""
+    items: list[Item] = [
+        {"test": test, "memory": profile.memory, "gpu_memory": profile.gpu_memory}
+        for test, profile in profiles.read(db, None).items()
+        if profile.memory is not None or profile.gpu_memory
+    ]
+    items.sort(key=lambda i: (-sum(i["gpu_memory"] or ()), -(i["memory"] or 0), i["test"]))
+    return items[:limit]
+
+
+def _flakiest(db: Database, limit: int) -> list[Item]:
+    flakes = sorted(runs.count_flakes(db), key=lambda row: (-row[1], row[2], row[0]))
+    return [{"test": test, "flaky": flaky, "runs": count} for test, flaky, count in flakes[:limit]]
+
+
+def _recent_runs(db: Database, limit: int) -> list[Item]:
+    return [
+        describe(runs.read(db, run, with_attempts=False))
+        | {"verdicts": runs.count_verdicts(db, run)}
+        for run in runs.newest_ids(db)[:limit]
+    ]
+
+
+_LISTS = {"slowest": _slowest, "largest": _largest, "flakiest": _flakiest, "runs": _recent_runs}
 
 
 def main(arguments: list[str]) -> int:

@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element
 
 from pytest_muster.cli.common import OK, CommandError, Parser, show, show_json, tally, writing
 from pytest_muster.cli.recorded import add_history_option, find_history, open_history
-from pytest_muster.history.lists import describe
 from pytest_muster.history.location import Location, files_of
 from pytest_muster.history.records import Metric, Run
 from pytest_muster.history.store import metrics, runs
+from pytest_muster.history.summary import describe
 from pytest_muster.reports.junit.cases import verdict
 from pytest_muster.reports.junit.recorded import cases_of, suite_of
 from pytest_muster.reports.junit.suites import count_verdicts, write_report

@@ -37,6 +37,7 @@ from pytest_muster.history.store.database import (
     transaction,
 )
 from pytest_muster.history.store.errand import Errand
+from pytest_muster.history.summary import exit_is_explained
 
 T = TypeVar("T")
 
@@ -125,7 +126,7 @@ class History:
             known = (runs.read(db, run, with_attempts=False) for run in runs.newest_ids(db))
             chosen = resume.choose(known, tests, prefix, properties)
             run = runs.read(db, chosen.id) if chosen else None
-            return run if run and resume.tells_whole_story(run) else None
+            return run if run and exit_is_explained(run) else None
 
         return self._read(find)
 

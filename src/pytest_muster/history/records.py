@@ -16,6 +16,7 @@ NODE = "muster.node"
 LEAK = "muster_leak"
 
 Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
+FAILURES = ("failed", "error")
 Cause = Literal["", "crash", "timeout", "cuda-error", "out-of-memory", "contention", "unmet"]
 Shortage = Literal["", "slots", "memory", "gpu-memory", "lock"]
 

@@ -45,12 +45,6 @@ def _is_open(run: Run) -> bool:
     return state_of(run) == "unfinished" or (run.finished and JOB in run.settings.properties)
 
 
-def tells_whole_story(run: Run) -> bool:
-    """False if it ended red for a reason that no test's record holds, and a replay would lose."""
-    failed = any(each.final and each.outcome in ("failed", "error") for each in run.attempts)
-    return failed or not (run.finished and run.exit_code)
-
-
 def why_not_resumable(run: Run, tests: Sequence[str], root: Path) -> str | None:
     """Why `run` cannot be finished with `tests`, in any order, or None if it can."""
     return what_changed(f"run {run.id}", run.commit, run.tests, tests, root)

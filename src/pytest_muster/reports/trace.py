@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_muster.history.records import Run, UsagePeriod
-from pytest_muster.reports.standings import standings_of
+from pytest_muster.history.summary import summaries_of
 from pytest_muster.reports.timeline import Timeline, timeline_of
 from pytest_muster.util.files import atomic_write
 from pytest_muster.util.text import one_line
@@ -39,7 +39,7 @@ def _events(run: Run) -> Iterator[Event]:
     for thread, lane in zip(threads, timeline.lanes, strict=True):
         yield _metadata("thread_name", thread, name=one_line(lane.worker) or "ranks")
         yield _metadata("thread_sort_index", thread, sort_index=thread["tid"])
-    standings = standings_of(run)
+    summaries = summaries_of(run)
     for bar in timeline.bars:
         attempt = bar.attempt
         known = {
@@ -47,7 +47,7 @@ def _events(run: Run) -> Iterator[Event]:
             "worker": one_line(attempt.worker), "ranks": attempt.ranks, "memory": attempt.memory,
             "gpu_memory": attempt.gpu_memory, "message": one_line(attempt.message),
         }  # fmt: skip
-        event = _slice(one_line(standings[attempt.test].test), attempt.outcome, bar.start, bar.end)
+        event = _slice(one_line(summaries[attempt.test].test), attempt.outcome, bar.start, bar.end)
         event["args"] = {name: value for name, value in known.items() if value}
         yield from (event | threads[lane] for lane in bar.lanes)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from pytest_muster.reports.junit import statuses
-from pytest_muster.reports.junit.cases import add_earlier, result, verdict
+from pytest_muster.reports.junit.cases import NOT_RUN, add_earlier, result, verdict
 from pytest_muster.reports.junit.suites import Key, Suite, seconds_of
 
 MAX_BYTES = 256 * 2**20
@@ -17,6 +17,24 @@ MAX_ELEMENTS = 1_000_000
 MAX_DEPTH = 64
 
 _SUITE_TAGS = ("testsuites", "testsuite")
+# Other runners put these words in a case's `status` or `result` attribute. Each key is the tag
+# and type of the element that means the same, and the worst comes first.
+_STATUS_WORDS = {
+    ("failure", ""): {"fail", "failed", "failure", "timeout", "timedout"},
+    ("error", ""): {"error", "errored", "crashed", "panicked", "aborted", "interrupted"},
+    ("skipped", NOT_RUN): {"cancelled", "canceled", "untested"},
+    ("skipped", ""): {
+        "skip", "skipped", "notrun", "disabled", "suppressed", "filtered", "ignored", "pending",
+    },
+}  # fmt: skip
+# CTest fails its run for these, yet writes them as skips.
+_COULD_NOT_START = (
+    "Unable to find executable",
+    "Required Files Missing",
+    "Fixture dependency failed",
+    "Failed to change working directory",
+    "Missing Configuration",
+)
 
 
 class UnreadableError(Exception):
@@ -86,7 +104,7 @@ def _flatten(element: Element, source: str) -> Iterator[Suite]:
         if child.tag in _SUITE_TAGS:
             nested.append(child)
         elif child.tag == "testcase":
-            statuses.spell_out(child)
+            _add_result_for_status(child)
             suite.cases.append(child)
         elif child.tag == "properties":
             suite.properties += [(p.get("name", ""), p.get("value", p.text or "")) for p in child]
@@ -102,6 +120,25 @@ def _flatten(element: Element, source: str) -> Iterator[Suite]:
         yield suite
     for child in nested:
         yield from _flatten(child, source)
+
+
+def _add_result_for_status(case: Element) -> None:
+    """Retries and most readers of JUnit look only at elements, so an attribute is not enough."""
+    statuses = {name: text for name in ("status", "result") if (text := case.get(name))}
+    if not statuses:
+        return
+    elements = [child for child in case if child.tag in ("failure", "error", "skipped")]
+    for child in elements:
+        if child.tag == "skipped" and child.get("message") in _COULD_NOT_START:
+            child.set("type", NOT_RUN)
+    if elements:
+        return
+    for (tag, kind), words in _STATUS_WORDS.items():
+        for name, text in statuses.items():
+            if re.sub("[^a-z]", "", text.lower()) in words:
+                place = int(len(case) > 0 and case[0].tag == "properties")
+                case.insert(place, result(tag, f"its {name} is {text}", kind=kind))
+                return
 
 
 def _join_teardown_errors(suite: Suite) -> None:

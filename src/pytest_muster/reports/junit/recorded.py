@@ -6,7 +6,12 @@ from datetime import datetime, timezone
 from xml.etree.ElementTree import Element
 
 from pytest_muster.history.records import ERRORS, Run
-from pytest_muster.history.resume import tells_whole_story
+from pytest_muster.history.summary import (
+    TestSummary,
+    exit_is_explained,
+    summaries_of,
+    why_no_verdict,
+)
 from pytest_muster.reports.junit.cases import (
     COLLECTION_FAILURE,
     add_earlier,
@@ -18,19 +23,18 @@ from pytest_muster.reports.junit.cases import (
     result,
 )
 from pytest_muster.reports.junit.suites import Suite
-from pytest_muster.reports.standings import Standing, ending_of, standings_of
 
 
 def cases_of(run: Run) -> dict[str, Element]:
     """One case for each test and each other error, by the id that reports show."""
-    ending = ending_of(run)
-    cases = {each.test: _case(each, ending) for each in standings_of(run).values()}
+    ending = why_no_verdict(run)
+    cases = {each.test: _case(each, ending) for each in summaries_of(run).values()}
     # A green run has errors only from before it was resumed, and has overcome them.
     errors = [each for each in run.findings if each.kind in ERRORS and run.exit_code != 0]
     for error in errors:
         cases[error.title] = case = new_case(error.title)
         case.append(result("error", COLLECTION_FAILURE, error.details))
-    if not (errors or tells_whole_story(run)):
+    if not (errors or exit_is_explained(run)):
         message = f"the run exited with {run.exit_code} though no test failed; its log says why"
         cases["run"] = own_case("run", result("error", message))
     return cases
@@ -42,10 +46,10 @@ def suite_of(run: Run, cases: dict[str, Element]) -> Suite:
     return Suite(attributes, list(run.settings.properties.items()), list(cases.values()))
 
 
-def _case(standing: Standing, ending: str) -> Element:
-    test, attempts, was_running = standing
-    if deciding := standing.deciding:
-        case, attempts = case_of(deciding, test), attempts[:-1]
+def _case(summary: TestSummary, ending: str) -> Element:
+    test, attempts, was_running = summary
+    if verdict := summary.verdict:
+        case, attempts = case_of(verdict, test), attempts[:-1]
     else:
         case = new_case(test)
         running = result("error", f"this test was running, and {ending}")

@@ -20,10 +20,14 @@ from pytest_muster.history.records import (
     UsagePeriod,
     segments_of,
 )
-from pytest_muster.history.resume import tells_whole_story
+from pytest_muster.history.summary import (
+    TestSummary,
+    exit_is_explained,
+    summaries_of,
+    why_no_verdict,
+)
 from pytest_muster.metrics.trends import recent_trends
 from pytest_muster.reports.advice import account_of
-from pytest_muster.reports.standings import Standing, ending_of, standings_of
 from pytest_muster.reports.timeline import Timeline, natural, timeline_of
 from pytest_muster.util.text import lines, one_line
 
@@ -37,31 +41,31 @@ _MOST_TRENDS, _TREND_LENGTH = 2_000, 30
 _NO_ROOM = "The page has no room for this text. `muster report --junitxml FILE` writes it all."
 
 
-def status_of(standing: Standing) -> str:
-    if (deciding := standing.deciding) is None:
-        return "error" if standing.was_running else "not run"
-    if deciding.outcome in ("passed", "xpassed") and len(standing.attempts) > 1:
-        is_flaky = any(each.cause != "contention" for each in standing.attempts[:-1])
-        return "flaky" if is_flaky else deciding.outcome
-    return deciding.outcome
+def status_of(summary: TestSummary) -> str:
+    if (verdict := summary.verdict) is None:
+        return "error" if summary.was_running else "not run"
+    if verdict.outcome in ("passed", "xpassed") and len(summary.attempts) > 1:
+        is_flaky = any(each.cause != "contention" for each in summary.attempts[:-1])
+        return "flaky" if is_flaky else verdict.outcome
+    return verdict.outcome
 
 
 def tally_of(run: Run) -> dict[str, int]:
-    counts = Counter(map(status_of, standings_of(run).values()))
+    counts = Counter(map(status_of, summaries_of(run).values()))
     return {status: counts[status] for status in STATUSES if counts[status]}
 
 
 def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
-    timeline, standings, texts = timeline_of(run), standings_of(run), _Texts()
-    places = {test: place for place, test in enumerate(standings)}
+    timeline, summaries, texts = timeline_of(run), summaries_of(run), _Texts()
+    places = {test: place for place, test in enumerate(summaries)}
     shares, advice = account_of(run, timeline)
     return {
         "run": _about(run, timeline),
         "statuses": STATUSES,
         "tests": {
-            "name": [one_line(each.test) for each in standings.values()],
-            "status": [STATUSES.index(status_of(each)) for each in standings.values()],
-            "undecided": [places[test] for test, each in standings.items() if not each.deciding],
+            "name": [one_line(each.test) for each in summaries.values()],
+            "status": [STATUSES.index(status_of(each)) for each in summaries.values()],
+            "undecided": [places[test] for test, each in summaries.items() if not each.verdict],
         },
         "attempts": _attempts(run, timeline, places, texts),
         "texts": list(texts.places),
@@ -105,9 +109,9 @@ def _about(run: Run, timeline: Timeline) -> Json:
         "began": segments_of(run)[0].began,
         "length": timeline.length,
         "state": state_of(run),
-        "ending": ending_of(run),
+        "ending": why_no_verdict(run),
         "exitCode": run.exit_code,
-        "isExplained": tells_whole_story(run),
+        "isExplained": exit_is_explained(run),
         "facts": [[name, one_line(str(value))] for name, value in facts.items() if value],
     }
 
