@@ -113,7 +113,7 @@ def test_an_unreadable_file_is_named_and_the_rest_is_kept(merge, out, monkeypatc
         ("error fail pass", "t flakyError flakyFailure"),
         ("error fail", "t failure rerunError system-out"),
         ("fail pass error", "t properties error rerunFailure"),
-        ("fail skip", "t skipped rerunFailure"),
+        ("fail skip", "t skipped flakyFailure"),
         ("fail unrun", "t failure system-out"),
         ("pass unrun", "t"),
         ("unrun pass", "t"),

@@ -88,8 +88,8 @@ def test_names_and_verdicts_are_those_of_pytest(suite):
 
 def test_earlier_attempts_are_labelled_as_surefire_does():
     tags = [
-        earlier_attempt(Attempt("t", outcome), finally_passed).tag
-        for finally_passed in (True, False)
+        earlier_attempt(Attempt("t", outcome), flaky).tag
+        for flaky in (True, False)
         for outcome in ("failed", "error")
     ]
     assert tags == ["flakyFailure", "flakyError", "rerunFailure", "rerunError"]

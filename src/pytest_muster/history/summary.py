@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
@@ -9,6 +10,15 @@ from pytest_muster.history.origin import state_of
 from pytest_muster.history.records import FAILURES, Attempt, Run
 
 _ENDINGS = {"finished": "stopped early", "unfinished": "was cut off", "running": "is still going"}
+
+
+def is_flaky(attempts: Sequence[Attempt]) -> bool:
+    """Judge all of one test's attempts in one run, in order. This is the only rule for flaky.
+
+    Contention does not count, because the tests that shared the memory caused that failure.
+    """
+    failed_before = any(a.outcome in FAILURES and a.cause != "contention" for a in attempts[:-1])
+    return failed_before and attempts[-1].outcome not in FAILURES
 
 
 class TestSummary(NamedTuple):

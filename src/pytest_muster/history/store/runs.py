@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple
 from typing import Any
@@ -18,6 +19,7 @@ from pytest_muster.history.store.text import (
     to_json,
     unescape,
 )
+from pytest_muster.history.summary import is_flaky
 
 
 def add(db: Database, run: Run) -> str:
@@ -198,17 +200,16 @@ def count_verdicts(db: Database, run: int) -> dict[str, int]:
 
 
 def count_flakes(db: Database) -> list[tuple[str, int, int]]:
-    """Each flaky test, the runs in which it failed and then passed, and the runs it ran in."""
-    rows = db.execute(
-        """SELECT test, sum(failed * passed), count(*) FROM (
-            SELECT test,
-                max(CASE WHEN final = 0 AND cause <> 'contention'
-                    AND outcome IN ('failed', 'error') THEN 1 ELSE 0 END) AS failed,
-                max(CASE WHEN final = 1 AND outcome IN ('passed', 'xpassed')
-                    THEN 1 ELSE 0 END) AS passed
-            FROM attempts
-            WHERE outcome <> 'skipped' AND test IN (SELECT test FROM attempts WHERE final = 0)
-            GROUP BY test, run
-        ) AS by_run GROUP BY test HAVING sum(failed * passed) > 0"""
+    """Return each flaky test, the number of runs in which it was flaky, and in which it ran."""
+    retried: dict[tuple[str, int], list[Attempt]] = defaultdict(list)
+    for test, run, outcome, cause in db.execute(
+        """SELECT test, run, outcome, cause FROM attempts
+        WHERE (test, run) IN (SELECT test, run FROM attempts WHERE final = 0) ORDER BY ordinal"""
+    ):
+        retried[test, run].append(Attempt(test, outcome, cause=cause))
+    flakes = Counter(test for (test, _), attempts in retried.items() if is_flaky(attempts))
+    totals = db.execute(
+        """SELECT test, count(DISTINCT run) FROM attempts WHERE outcome <> 'skipped'
+        AND test IN (SELECT test FROM attempts WHERE final = 0) GROUP BY test"""
     )
-    return [(unescape(test), flaky, runs) for test, flaky, runs in rows]
+    return [(unescape(test), flakes[test], runs) for test, runs in totals if test in flakes]

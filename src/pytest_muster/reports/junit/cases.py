@@ -6,7 +6,8 @@ import re
 from typing import Literal, get_args
 from xml.etree.ElementTree import Element, SubElement
 
-from pytest_muster.history.records import Attempt
+from pytest_muster.history.records import FAILURES, Attempt, Cause
+from pytest_muster.history.summary import is_flaky
 
 # The worst first.
 Verdict = Literal["failed", "error", "not_run", "passed", "xfailed", "skipped"]
@@ -69,7 +70,7 @@ def case_of(attempt: Attempt, test: str) -> Element:
     case = new_case(test, attempt.duration)
     for name, value in attempt.properties:
         add_property(case, name, value)
-    if attempt.outcome in ("failed", "error"):
+    if attempt.outcome in FAILURES:
         tag = "failure" if attempt.outcome == "failed" else "error"
         case.append(result(tag, attempt.message, attempt.details))
     elif attempt.outcome in ("skipped", "xfailed"):
@@ -87,11 +88,11 @@ def add_property(owner: Element, name: str, value: str) -> None:
     SubElement(properties, "property", name=xml_text(name), value=xml_text(value))
 
 
-def earlier_attempt(attempt: Attempt, passed: bool) -> Element:
-    """Surefire's element for a failed attempt, in a test that finally `passed` or did not."""
+def earlier_attempt(attempt: Attempt, flaky: bool) -> Element:
+    """Make Surefire's element for a failed attempt. `flaky` is what `is_flaky` says of its test."""
     kind = "Error" if attempt.outcome == "error" else "Failure"
     element = Element(
-        _earlier_tag(kind, passed),
+        _earlier_tag(kind, flaky),
         message=xml_text(attempt.message),
         type=f"muster.{attempt.cause or attempt.outcome}",
     )
@@ -102,14 +103,23 @@ def earlier_attempt(attempt: Attempt, passed: bool) -> Element:
 
 
 def add_earlier(case: Element, attempts: list[Element]) -> None:
-    """Put `attempts` before the case's other earlier attempts, and label all by its verdict."""
+    """Put `attempts` before the case's other earlier attempts, and tag all as flaky or rerun."""
     last = (*_EARLIER_KINDS, *_OUTPUT_TAGS)
     before = [child for child in case if child.tag not in last]
     case[:] = [*before, *attempts, *(child for child in case if child.tag in last)]
-    passed = verdict(case) == "passed"
-    for child in case:
-        if child.tag in _EARLIER_KINDS:
-            child.tag = _earlier_tag(_EARLIER_KINDS[child.tag], passed)
+    earlier = [child for child in case if child.tag in _EARLIER_KINDS]
+    # A test that was not run has not overcome its earlier failures.
+    has_failed = verdict(case) in (*FAILURES, "not_run")
+    flaky = is_flaky(
+        [*map(_as_attempt, earlier), Attempt("", "failed" if has_failed else "passed")]
+    )
+    for child in earlier:
+        child.tag = _earlier_tag(_EARLIER_KINDS[child.tag], flaky)
+
+
+def _as_attempt(earlier: Element) -> Attempt:
+    cause: Cause = "contention" if earlier.get("type") == "muster.contention" else ""
+    return Attempt("", "failed", cause=cause)
 
 
 def as_earlier_attempts(case: Element) -> list[Element]:
@@ -125,8 +135,8 @@ def as_earlier_attempts(case: Element) -> list[Element]:
     return attempts
 
 
-def _earlier_tag(kind: str, passed: bool) -> str:
-    return ("flaky" if passed else "rerun") + kind
+def _earlier_tag(kind: str, flaky: bool) -> str:
+    return ("flaky" if flaky else "rerun") + kind
 
 
 def verdict(case: Element) -> Verdict:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime, timezone
 from xml.etree.ElementTree import Element
 
-from pytest_muster.history.records import ERRORS, Run
+from pytest_muster.history.records import ERRORS, FAILURES, Run
 from pytest_muster.history.summary import (
     TestSummary,
     exit_is_explained,
@@ -54,6 +54,6 @@ def _case(summary: TestSummary, ending: str) -> Element:
         case = new_case(test)
         running = result("error", f"this test was running, and {ending}")
         case.append(running if was_running else not_run(ending))
-    if failures := [attempt for attempt in attempts if attempt.outcome in ("failed", "error")]:
-        add_earlier(case, [earlier_attempt(attempt, passed=False) for attempt in failures])
+    if failures := [attempt for attempt in attempts if attempt.outcome in FAILURES]:
+        add_earlier(case, [earlier_attempt(attempt, flaky=False) for attempt in failures])
     return case

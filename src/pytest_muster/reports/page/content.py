@@ -23,6 +23,7 @@ from pytest_muster.history.records import (
 from pytest_muster.history.summary import (
     TestSummary,
     exit_is_explained,
+    is_flaky,
     summaries_of,
     why_no_verdict,
 )
@@ -44,10 +45,7 @@ _NO_ROOM = "The page has no room for this text. `muster report --junitxml FILE` 
 def status_of(summary: TestSummary) -> str:
     if (verdict := summary.verdict) is None:
         return "error" if summary.was_running else "not run"
-    if verdict.outcome in ("passed", "xpassed") and len(summary.attempts) > 1:
-        is_flaky = any(each.cause != "contention" for each in summary.attempts[:-1])
-        return "flaky" if is_flaky else verdict.outcome
-    return verdict.outcome
+    return "flaky" if is_flaky(summary.attempts) else verdict.outcome
 
 
 def tally_of(run: Run) -> dict[str, int]:
