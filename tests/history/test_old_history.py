@@ -58,7 +58,7 @@ def test_what_no_command_prints_is_kept(old):
     mixed, resumed, killed = stored_runs(old)
     assert [note.kind for note in mixed.findings] == ["error", "stale-waive"]
     assert [len(run.loads) for run in (mixed, resumed, killed)] == [3, 12, 10]
-    assert [segment.slots for segment in resumed.sittings] == [1, 2]
+    assert [segment.slots for segment in resumed.segments] == [1, 2]
     first = {each.test.rpartition("::")[2]: each for each in reversed(mixed.attempts)}
     assert first["test_crashes"].cause == "crash"
     assert first["test_flaky"].message.endswith("first try \0\udc80")

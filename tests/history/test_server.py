@@ -10,9 +10,8 @@ import pytest
 from pytest_muster.history import origin
 from pytest_muster.history.location import DEFAULT
 from pytest_muster.history.recorder import History
-from pytest_muster.history.store import facts
-from pytest_muster.history.store.database import HistoryError
-from pytest_muster.history.store.errand import Errand
+from pytest_muster.history.store import tables
+from pytest_muster.history.store.database import BackgroundTransaction, HistoryError
 from pytest_muster.metrics.figures import make_metric
 from support.jobs import run_job
 from support.postgres import QUOTED_PASSWORD
@@ -239,11 +238,11 @@ def test_a_server_that_stops_answering_is_left_and_commits_nothing_late(server, 
         stopped.extend(db.execute("SELECT pg_backend_pid()").fetchone())
         monkeypatch.setattr("pytest_muster.history.store.postgresql.STATEMENT_WAIT", 0)
         os.kill(stopped[0], signal.SIGSTOP)
-        facts.write(db, "key", "late", 0.0)
+        tables.write_cache(db, "key", "late", 0.0)
 
     try:
         with pytest.raises(HistoryError, match="does not answer"):
-            Errand(server, write, write=True).result()
+            BackgroundTransaction(server, write, write=True).result()
     finally:
         monkeypatch.undo()
         os.kill(stopped[0], signal.SIGCONT)

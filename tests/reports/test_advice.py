@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pytest_muster.history.records import Segment, UsagePeriod
-from pytest_muster.reports.advice import account_of
+from pytest_muster.reports.advice import advise
 from pytest_muster.reports.timeline import timeline_of
 from support.recording import EPOCH, GIB, made_up_run, ran
 
@@ -27,7 +27,7 @@ def steady(seconds, busy, idle, reason="", used=70, node=""):
 
 def advice_on(attempts, **fields):
     run = made_up_run(attempts, **fields)
-    shares, advice = account_of(run, timeline := timeline_of(run))
+    shares, advice = advise(run, timeline := timeline_of(run))
     assert sum(share.seconds for share in shares) == pytest.approx(timeline.length, abs=1e-4)
     return advice
 
@@ -155,14 +155,14 @@ def test_a_killed_run_is_not_advised_on_what_it_did_not_record():
 
 
 def test_the_pause_before_a_resume_is_not_part_of_the_run():
-    sittings = [Segment(EPOCH, EPOCH, 1), Segment(EPOCH + 5000, EPOCH + 5000, 1)]
+    segments = [Segment(EPOCH, EPOCH, 1), Segment(EPOCH + 5000, EPOCH + 5000, 1)]
     tests = in_turn(5, 2) + in_turn(5, 2, start=5000)
-    assert limit_of(tests, sittings=sittings)[:2] == ("tests", 20)
+    assert limit_of(tests, segments=segments)[:2] == ("tests", 20)
 
 
 def test_a_sitting_that_had_nothing_left_to_run_changes_no_advice():
-    sittings = [Segment(EPOCH, EPOCH, 2), Segment(EPOCH + 500, EPOCH + 501, 2)]
-    assert limit_of([ran("long", 0, 100)], sittings=sittings, length=501)[:2] == ("longest", 50)
+    segments = [Segment(EPOCH, EPOCH, 2), Segment(EPOCH + 500, EPOCH + 501, 2)]
+    assert limit_of([ran("long", 0, 100)], segments=segments, length=501)[:2] == ("longest", 50)
 
 
 def test_a_cluster_has_the_slots_of_all_its_nodes():

@@ -48,7 +48,7 @@ def made_up_run(attempts, *, slots=2, collection=0, length=None, start_mode="for
         "labels": {}, "process": Process("ci", 1, 0), "running": [], "attempts": attempts,
         "settings": RunSettings("/suite", "/suite", [], "", start_mode, slots, {}, {}),
         "tests": list(dict.fromkeys(each.test for each in attempts)),
-        "sittings": [Segment(EPOCH, EPOCH + collection, slots)],
+        "segments": [Segment(EPOCH, EPOCH + collection, slots)],
     }  # fmt: skip
     return Run(**usual | fields)
 

@@ -1,4 +1,4 @@
-"""A run's readings, thinned as they come so that they never take more than a fixed room."""
+"""Sums a run's usage samples into periods, so that a run of any length takes a fixed space."""
 
 from __future__ import annotations
 
@@ -12,55 +12,57 @@ _SHORTEST_PERIOD = 0.25
 
 
 class Loads:
-    """One load for each node and period. When there are too many, periods get twice as long."""
+    """Owns the usage periods of every node. When there are too many, their length doubles."""
 
     def __init__(self, earlier: Iterable[UsagePeriod] = ()) -> None:
-        self.version = 0  # counts changes
-        self._period = _SHORTEST_PERIOD
-        # By node and period's number, with the version of its last change; in that order too.
-        self._loads: dict[tuple[str, int], tuple[int, UsagePeriod]] = {}
-        self._last_read: dict[str, float | None] = {load.node: None for load in earlier}
+        self.version = 0  # This counts the changes.
+        self._length = _SHORTEST_PERIOD
+        # The key is a node and a period's number. Entries are in the order of their versions.
+        self._periods: dict[tuple[str, int], tuple[int, UsagePeriod]] = {}
+        self._last_sampled: dict[str, float | None] = {period.node: None for period in earlier}
         self._regrouped = 0
         self._regroup(earlier)
 
-    def add(self, reading: UsageSample) -> None:
-        node, at = reading.node, reading.at
-        if node not in self._last_read and len(self._last_read) >= bounds.NODES:
+    def add(self, sample: UsageSample) -> None:
+        node, at = sample.node, sample.at
+        if node not in self._last_sampled and len(self._last_sampled) >= bounds.NODES:
             return
-        since, self._last_read[node] = min(self._last_read.get(node) or at, at), at
-        busy = min(reading.busy_slots, reading.slots)
-        idle = {reading.short_of: (reading.slots - busy) * (at - since)}
-        gpus = dict(reading.gpus)
-        self._put(UsagePeriod(node, since, at, busy * (at - since), idle, reading.memory, gpus))
-        room = min(bounds.LOADS_OF_NODE * len(self._last_read), bounds.LOADS_OF_RUN)
-        while len(self._loads) > room:
-            self._period *= 2
+        since, self._last_sampled[node] = min(self._last_sampled.get(node) or at, at), at
+        busy = min(sample.busy_slots, sample.slots)
+        idle = {sample.short_of: (sample.slots - busy) * (at - since)}
+        gpus = dict(sample.gpus)
+        self._put(UsagePeriod(node, since, at, busy * (at - since), idle, sample.memory, gpus))
+        room = min(
+            bounds.USAGE_PERIODS_OF_NODE * len(self._last_sampled), bounds.USAGE_PERIODS_OF_RUN
+        )
+        while len(self._periods) > room:
+            self._length *= 2
             self._regroup(self.all())
 
     def all(self) -> list[UsagePeriod]:
-        loads = (load for _, load in self._loads.values())
-        return sorted(loads, key=lambda load: (load.ended, load.node))
+        periods = (period for _, period in self._periods.values())
+        return sorted(periods, key=lambda period: (period.ended, period.node))
 
     def changes(self, version: int) -> tuple[list[tuple[int, UsagePeriod]], bool]:
-        """Each load that is newer, after its period's number, and whether these are all."""
-        newer = takewhile(lambda item: item[1][0] > version, reversed(self._loads.items()))
-        return [(period, load) for (_, period), (_, load) in newer], version < self._regrouped
+        """Return the numbered periods that changed since `version`, and whether they are all."""
+        newer = takewhile(lambda item: item[1][0] > version, reversed(self._periods.items()))
+        return [(number, period) for (_, number), (_, period) in newer], version < self._regrouped
 
     def __len__(self) -> int:
-        return len(self._loads)
+        return len(self._periods)
 
-    def _regroup(self, loads: Iterable[UsagePeriod]) -> None:
-        self._loads.clear()
-        for load in loads:
-            self._put(load)
+    def _regroup(self, periods: Iterable[UsagePeriod]) -> None:
+        self._periods.clear()
+        for period in periods:
+            self._put(period)
         self._regrouped = self.version
 
-    def _put(self, load: UsagePeriod) -> None:
-        key = load.node, int(load.ended // self._period)
-        if held := self._loads.pop(key, None):
-            load = _joined(held[1], load)
+    def _put(self, period: UsagePeriod) -> None:
+        key = period.node, int(period.ended // self._length)
+        if known := self._periods.pop(key, None):
+            period = _joined(known[1], period)
         self.version += 1
-        self._loads[key] = self.version, load
+        self._periods[key] = self.version, period
 
 
 def _joined(a: UsagePeriod, b: UsagePeriod) -> UsagePeriod:

@@ -1,4 +1,4 @@
-"""The history as a run uses it. A storage fault is one warning, and never stops the tests."""
+"""The history as a run uses it. A storage fault gives one warning, and never stops the tests."""
 
 from __future__ import annotations
 
@@ -27,41 +27,42 @@ from pytest_muster.history.records import (
     UsageSample,
     segments_of,
 )
-from pytest_muster.history.store import bounds, facts, loads, metrics, profiles, runs
+from pytest_muster.history.store import bounds, metrics, profiles, runs, tables
 from pytest_muster.history.store.database import (
     LOCK_WAIT,
+    BackgroundTransaction,
     Database,
     EmptyError,
     HistoryError,
     LockedError,
     transaction,
 )
-from pytest_muster.history.store.errand import Errand
 from pytest_muster.history.summary import exit_is_explained
+from pytest_muster.util.clock import monotonic
 
 T = TypeVar("T")
 
 _FLUSH_WAIT = 0.02  # The caller has tests to supervise, and the next flush will do as well.
-_SERVER_FLUSH_EVERY = 1.0  # Each is a new connection, and a whole fleet makes them.
-_LOADS_FLUSH_EVERY = 2.0  # when they are the only news
+_SERVER_FLUSH_EVERY = 1.0  # Each flush is a new connection, and many hosts may share a server.
+_USAGE_FLUSH_EVERY = 2.0  # Usage alone is not worth a write more often.
 
 
 class _Progress(NamedTuple):
-    """How far the records have got."""
+    """How much of each kind of record has been made, or stored."""
 
     attempts: int = 0
     text_size: int = 0
     metrics: int = 0
     running: tuple[str, ...] = ()
-    findings: int = 0
-    loads: int = 0  # their version
+    notes: int = 0
+    usage: int = 0  # a version, not a count
 
 
 class History:
-    """Reads and records at `location`; with None, knows and records nothing.
+    """Owns a run's records, and stores them at `location`. With None, it stores and finds nothing.
 
     Only a flush to a server outlasts its call, and the process may fork at any time. When a
-    server fails, the whole run moves to its fallback file, so all records are kept until the end.
+    server fails, the whole run moves to the fallback file, so all records stay in memory.
     """
 
     def __init__(self, location: Location | None, warn: Callable[[str], None]) -> None:
@@ -75,13 +76,13 @@ class History:
         self._uid: str | None = None  # of the run being recorded
         self._ending: tuple[str, int, bool, float] | None = None  # as stored
         self._attempts: list[Attempt] = []
-        self._loads = Loads()
-        self._findings: list[RunNote] = []
+        self._usage = Loads()
+        self._notes: list[RunNote] = []
         self._metrics: list[Metric] = []
         self._running: tuple[str, ...] = ()
         self._text_size = 0
         self._stored = _Progress()
-        self._flushing: Errand[_Progress] | None = None
+        self._flushing: BackgroundTransaction[_Progress] | None = None
         self._flushed = -math.inf
 
     @functools.cached_property
@@ -93,26 +94,26 @@ class History:
         self._keeps_run = True
 
     def kept_run(self) -> tuple[Run, list[Metric]]:
-        """The run as a reader of the history would get it, and the metrics up to its end."""
+        """Return the run as a reader of the history would get it, and the metrics up to its end."""
         uid = self._uid
         run = self._run or self._new_run([], RunSettings("", "", [], "", "", 0, {}, {}), None)
         run = replace(run, running=self._running, attempts=self._attempts)
-        run = replace(run, loads=self._loads.all(), findings=self._findings)
+        run = replace(run, loads=self._usage.all(), findings=self._notes)
         if uid is None:
             return run, self._metrics
 
         def complete(db: Database) -> tuple[Run, list[Metric]]:
-            figures = metrics.for_trends(db, run.ended or time.time())
-            return replace(run, id=runs.id_of(db, uid) or 0), figures
+            values = metrics.for_trends(db, run.ended or time.time())
+            return replace(run, id=runs.id_of(db, uid) or 0), values
 
         return self._read(complete) or (run, self._metrics)
 
     def recall(self, key: str) -> Any:
-        return self._read(lambda db: facts.read(db, key))
+        return self._read(lambda db: tables.read_cache(db, key))
 
     def remember(self, key: str, value: object) -> None:
         if self.recall(key) != value:
-            self._write(lambda db: facts.write(db, key, value, time.time()))
+            self._write(lambda db: tables.write_cache(db, key, value, time.time()))
 
     def profiles(self, gpu_model: str) -> dict[str, Profile]:
         return self._read(lambda db: profiles.read(db, gpu_model)) or {}
@@ -120,7 +121,7 @@ class History:
     def run_to_resume(
         self, tests: Sequence[str], prefix: str, properties: Mapping[str, str]
     ) -> Run | None:
-        """The run that one of this kind would carry on, if nothing works on it any more."""
+        """Return the run that these tests would resume, if no process is still recording it."""
 
         def find(db: Database) -> Run | None:
             known = (runs.read(db, run, with_attempts=False) for run in runs.newest_ids(db))
@@ -156,19 +157,19 @@ class History:
         """Record into `run`, in place of `begin_run`."""
 
         def take_over(db: Database) -> tuple[str, _Progress]:
-            if self._has_fallen_back and not runs.holds(db, run.uid):  # it came from the server
-                return _add(db, ours), _Progress()
-            runs.take_over(db, ours, run.process)
-            return run.uid, _Progress(len(run.attempts), old_text, findings=len(run.findings))
+            if self._has_fallen_back and not runs.holds(db, run.uid):  # The server had it.
+                return _add(db, resumed), _Progress()
+            runs.take_over(db, resumed, run.process)
+            return run.uid, _Progress(len(run.attempts), old_text, notes=len(run.findings))
 
-        sitting = Segment(self._began, time.time(), slots or run.settings.slots)
-        ours = replace(run, process=self._process, sittings=[*segments_of(run), sitting])
-        self._attempts, self._loads = list(run.attempts), Loads(run.loads)
+        segment = Segment(self._began, time.time(), slots or run.settings.slots)
+        resumed = replace(run, process=self._process, segments=[*segments_of(run), segment])
+        self._attempts, self._usage = list(run.attempts), Loads(run.loads)
         self._text_size = old_text = sum(map(bounds.text_size, run.attempts))
-        found_again, self._findings = self._findings, list(run.findings)
-        self.record_notes(found_again)
+        new_notes, self._notes = self._notes, list(run.findings)
+        self.record_notes(new_notes)
         self._uid, self._stored = self._write(take_over) or (None, _Progress())
-        self._run = ours
+        self._run = resumed
 
     def record(self, attempt: Attempt) -> None:
         if self._uid is None and not self._keeps_run:
@@ -178,25 +179,25 @@ class History:
             self._text_size += bounds.text_size(attempt)
         self._attempts.append(attempt)
 
-    def record_usage(self, reading: UsageSample) -> None:
+    def record_usage(self, sample: UsageSample) -> None:
         if self._uid is not None or (self._keeps_run and self._run):
-            self._loads.add(reading)
+            self._usage.add(sample)
 
-    def record_notes(self, findings: Iterable[RunNote]) -> None:
-        """They may come before the run begins. One that is already known is left out."""
-        known, counts = set(self._findings), Counter(each.kind for each in self._findings)
-        for finding in (bounds.shortened_finding(each, self._text_size) for each in findings):
-            if finding not in known and counts[finding.kind] < bounds.FINDINGS_OF_KIND:
-                known.add(finding)
-                counts[finding.kind] += 1
-                self._findings.append(finding)
-                self._text_size += len(finding.title) + len(finding.details)
+    def record_notes(self, notes: Iterable[RunNote]) -> None:
+        """Notes may come before the run begins. A note that is already known is left out."""
+        known, counts = set(self._notes), Counter(each.kind for each in self._notes)
+        for note in (bounds.shortened_note(each, self._text_size) for each in notes):
+            if note not in known and counts[note.kind] < bounds.NOTES_OF_KIND:
+                known.add(note)
+                counts[note.kind] += 1
+                self._notes.append(note)
+                self._text_size += len(note.title) + len(note.details)
 
-    def record_metrics(self, figures: Iterable[Metric], root: Path) -> None:
-        """For the next flush, with the commit at `root`. They need no run."""
+    def record_metrics(self, values: Iterable[Metric], root: Path) -> None:
+        """Keep metrics for the next flush, with the commit at `root`. They need no run."""
         if self._keeps_run or (self._location is not None and not self._failed):
             commit, labels = self._commit(root), origin.ci_labels()
-            self._metrics += [replace(each, commit=commit, ci=labels) for each in figures]
+            self._metrics += [replace(each, commit=commit, ci=labels) for each in values]
 
     def flush(self, running: Sequence[str] = (), *, wait: bool = False) -> None:
         """Store what was recorded, and which tests are running now.
@@ -205,21 +206,21 @@ class History:
         """
         self._running = tuple(running)
         self._end_flush(wait)
-        if self._flushing or self._failed or not self._has_news(wait):
+        if self._flushing or self._failed or not self._is_flush_due(wait):
             return
         if wait or not isinstance(self._location, Server):
-            self._flushed = time.monotonic()
-            stored = self._write(lambda db: self._storing()(db), may_put_off=not wait)
+            self._flushed = monotonic()
+            stored = self._write(lambda db: self._store_action()(db), may_defer=not wait)
             self._stored = stored or self._stored
-        elif time.monotonic() - self._flushed >= _SERVER_FLUSH_EVERY:
-            self._flushed = time.monotonic()
-            self._flushing = Errand(self._location, self._storing(), write=True)
+        elif monotonic() - self._flushed >= _SERVER_FLUSH_EVERY:
+            self._flushed = monotonic()
+            self._flushing = BackgroundTransaction(self._location, self._store_action(), write=True)
 
     def end_run(self, exit_code: int, finished: bool) -> None:
         """An unfinished run can be resumed, and keeps the last flush's running tests."""
 
         def end(db: Database) -> None:
-            self._storing()(db)
+            self._store_action()(db)
             if self._uid is not None:
                 runs.end(db, self._uid, exit_code, finished, now)
 
@@ -236,7 +237,7 @@ class History:
             self._forget()
 
     def correct_exit_code(self, exit_code: int) -> None:
-        """Of the run that has ended."""
+        """Change the stored exit code of the run that has ended."""
         if self._ending and self._ending[1] != exit_code:
             uid, _, finished, ended = self._ending
             self._write(lambda db: runs.end(db, uid, exit_code, finished, ended))
@@ -247,7 +248,7 @@ class History:
             id=0, uid="", started=now, ended=None, heartbeat=None, exit_code=None, finished=False,
             commit=commit, labels=origin.ci_labels(), process=self._process, settings=settings,
             tests=tests, running=(), attempts=(),
-            sittings=[Segment(self._began, now, settings.slots)],
+            segments=[Segment(self._began, now, settings.slots)],
         )  # fmt: skip
 
     def _commit(self, root: Path) -> str | None:
@@ -255,14 +256,14 @@ class History:
             self._commits[root] = origin.git_commit(root)
         return self._commits[root]
 
-    def _has_news(self, wait: bool) -> bool:
-        """To the other hosts of a server, it is news that a run is still alive."""
-        is_watched = self._uid is not None and isinstance(self._location, Server)
-        silence, progress = time.monotonic() - self._flushed, self._progress()
-        if is_watched and silence >= origin.HEARTBEAT_EVERY:
+    def _is_flush_due(self, wait: bool) -> bool:
+        """On a server a heartbeat is also due, because other hosts judge by it who is alive."""
+        has_heartbeat = self._uid is not None and isinstance(self._location, Server)
+        since_flush, progress = monotonic() - self._flushed, self._progress()
+        if has_heartbeat and since_flush >= origin.HEARTBEAT_EVERY:
             return True
-        if not wait and (is_watched or silence < _LOADS_FLUSH_EVERY):
-            progress = progress._replace(loads=self._stored.loads)  # they go with other news
+        if not wait and (has_heartbeat or since_flush < _USAGE_FLUSH_EVERY):
+            progress = progress._replace(usage=self._stored.usage)  # Usage waits for other changes.
         return progress != self._stored
 
     def _progress(self) -> _Progress:
@@ -270,16 +271,16 @@ class History:
             return _Progress(metrics=len(self._metrics))
         return _Progress(
             len(self._attempts), self._text_size, len(self._metrics), self._running,
-            len(self._findings), self._loads.version,
+            len(self._notes), self._usage.version,
         )  # fmt: skip
 
-    def _storing(self) -> Callable[[Database], _Progress]:
-        """What stores all that is new by now. It shares nothing that changes afterwards."""
+    def _store_action(self) -> Callable[[Database], _Progress]:
+        """Return an action that stores what is new. It has copies, so a thread may run it."""
         uid, stored, progress = self._uid, self._stored, self._progress()
         model = next(iter(self._run.settings.gpus), "") if self._run else ""
-        attempts, figures = self._attempts[stored.attempts :], self._metrics[stored.metrics :]
-        findings = self._findings[stored.findings :]
-        (new_loads, are_all), load_count = self._loads.changes(stored.loads), len(self._loads)
+        attempts, values = self._attempts[stored.attempts :], self._metrics[stored.metrics :]
+        notes = self._notes[stored.notes :]
+        (new_usage, is_all), period_count = self._usage.changes(stored.usage), len(self._usage)
         process, is_server = self._process, isinstance(self._location, Server)
 
         def store(db: Database) -> _Progress:
@@ -288,18 +289,18 @@ class History:
                 new_text = progress.text_size - stored.text_size
                 run, first = runs.append(db, uid, attempts, new_text, progress.running)
                 profiles.learn(db, run, first, [each.test for each in attempts], model, time.time())
-                runs.add_findings(db, run, stored.findings, findings)
-                loads.write(db, run, new_loads, are_all=are_all, total=load_count)
-            metrics.add(db, figures)
+                tables.add_notes(db, run, stored.notes, notes)
+                tables.write_usage(db, run, new_usage, is_all=is_all, total=period_count)
+            metrics.add(db, values)
             return progress
 
         return store
 
     def _end_flush(self, wait: bool) -> None:
         if self._flushing and (wait or self._flushing.is_over()):
-            errand, self._flushing = self._flushing, None
+            flush, self._flushing = self._flushing, None
             try:
-                self._stored = errand.result()
+                self._stored = flush.result()
             except LockedError:
                 pass
             except HistoryError as error:
@@ -319,14 +320,14 @@ class History:
                     break
         return None
 
-    def _write(self, action: Callable[[Database], T], *, may_put_off: bool = False) -> T | None:
+    def _write(self, action: Callable[[Database], T], *, may_defer: bool = False) -> T | None:
         self._end_flush(wait=True)
         while self._location is not None and not self._failed:
             try:
-                wait = _FLUSH_WAIT if may_put_off else LOCK_WAIT
+                wait = _FLUSH_WAIT if may_defer else LOCK_WAIT
                 return _transact(self._location, action, True, wait)
             except HistoryError as error:
-                if may_put_off and isinstance(error, LockedError):
+                if may_defer and isinstance(error, LockedError):
                     break
                 self._give_up(error)
         return None
@@ -349,19 +350,19 @@ class History:
 
     def _forget(self) -> None:
         self._uid, self._attempts, self._metrics = None, [], []
-        self._run, self._loads, self._findings = None, Loads(), []
+        self._run, self._usage, self._notes = None, Loads(), []
         self._text_size, self._stored = 0, _Progress()
 
 
 def _transact(location: Location, action: Callable[[Database], T], write: bool, wait: float) -> T:
     if isinstance(location, Server):
-        return Errand(location, action, write=write).result()
+        return BackgroundTransaction(location, action, write=write).result()
     with transaction(location, write=write, wait=wait) as db:
         return action(db)
 
 
 def _add(db: Database, run: Run) -> str:
     uid = runs.add(db, run)
-    # Here, and not at the end, because runs that are always killed have no end.
+    # Pruning happens at the start, because a run that is killed never reaches its end.
     bounds.prune(db, time.time())
     return uid

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-# Properties that `muster run --cases` gives a run: its line of the file, and the job's id.
+# `muster run --cases` gives a run these properties: its line of the file, and the job's id.
 CASE, JOB = "muster.case", "muster.job"
-# A digest of which tests waives, lists and opt-in markers have skipped or excused.
+# This property is a digest of the tests that waives, lists and opt-in markers have skipped or excused.
 EXCUSED = "muster.excused"
-# A property of an attempt on a cluster: the names of the nodes that ran it.
+# On a cluster, this property of an attempt names the nodes that ran it.
 NODE = "muster.node"
-# Another, once for each leak: a property, because those of every rank are merged and reach JUnit.
+# Each leak is a property of its attempt, because every rank's properties reach JUnit.
 LEAK = "muster_leak"
 
 Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
@@ -28,7 +28,7 @@ class Attempt:
     test: str
     outcome: Outcome
     number: int = 1
-    final: bool = True  # False when a retry is due, so this is not the test's verdict
+    final: bool = True  # This is False when a retry is due.
     cause: Cause = ""
     started: float = 0.0  # seconds since the epoch
     duration: float = 0.0  # all phases
@@ -59,14 +59,14 @@ class UsageSample:
 
 @dataclass(frozen=True, slots=True)
 class UsagePeriod:
-    """The readings of one machine over a period, taken together."""
+    """The samples of one machine over a period, taken together."""
 
     node: str
     started: float
     ended: float
-    busy: float  # slot-seconds, like the next
+    busy: float  # slot-seconds, as is `idle`
     idle: Mapping[Shortage, float]  # by what the first waiting test lacked meanwhile
-    memory: tuple[int, int]  # as in the fullest reading, like each of the next
+    memory: tuple[int, int]  # from the fullest sample, as is each GPU's pair
     gpus: Mapping[str, tuple[int, int]]
 
 
@@ -74,7 +74,7 @@ class UsagePeriod:
 class RunNote:
     """What a run found out that belongs to no attempt."""
 
-    # An aftermath is a worker's error after a test. A resumed run would not meet it again.
+    # "aftermath" is a worker's error after a test, which a resumed run would not meet again.
     kind: Literal["error", "aftermath", "leak", "stale-waive", "passing-waive"]
     title: str
     details: str = ""
@@ -130,7 +130,7 @@ class Run:
     """One recorded run, with all that was stored about it."""
 
     id: int  # 0 if it is in no history
-    uid: str  # unlike the id, never the same in two databases
+    uid: str  # Unlike the id, this is unique across databases.
     started: float
     ended: float | None  # None while it runs, and after it was killed
     heartbeat: float | None  # when it last wrote to a server; None in a file
@@ -143,18 +143,18 @@ class Run:
     tests: Sequence[str]
     running: Sequence[str]  # at the last flush
     attempts: Sequence[Attempt]  # in the order in which they ended
-    loads: Sequence[UsagePeriod] = ()  # likewise
+    loads: Sequence[UsagePeriod] = ()  # in the same order
     findings: Sequence[RunNote] = ()
-    sittings: Sequence[Segment] = ()  # none in a run that was recorded before they were
+    segments: Sequence[Segment] = ()  # Runs from older versions have none.
 
 
 def segments_of(run: Run) -> Sequence[Segment]:
-    return run.sittings or [Segment(run.started, run.started, run.settings.slots)]
+    return run.segments or [Segment(run.started, run.started, run.settings.slots)]
 
 
 @dataclass(frozen=True, slots=True)
 class Metric:
-    """A figure that a test or a command recorded."""
+    """A number that a test or a command recorded."""
 
     name: str
     value: float
@@ -164,5 +164,5 @@ class Metric:
     host: str
     test: str = ""
     rank: int | None = None
-    commit: str | None = None  # this and `ci` are filled in by the history
+    commit: str | None = None  # The history fills in this and `ci`.
     ci: Mapping[str, str] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from pytest_muster.reports.timeline import Timeline
 from pytest_muster.util.sizes import format_size
 
 # Shares of the run. Under the second, it is the tests' own time that sets the run's length.
-_WORTH_ADVICE, _A_LIMIT = 0.05, 0.2
+_WORTH_ADVICE, _LIMITING = 0.05, 0.2
 _MOST_ADVICE = 4
 _TESTS_NAMED = 3
 _LABELS: dict[Use, str] = {
@@ -43,7 +43,7 @@ class Advice(NamedTuple):
     tests: list[tuple[str, str]]  # those to look at, each with its figure
 
 
-def account_of(run: Run, timeline: Timeline) -> tuple[list[Share], list[Advice]]:
+def advise(run: Run, timeline: Timeline) -> tuple[list[Share], list[Advice]]:
     """Where the time went, and the advice, of which the first names the limit."""
     seconds = shares_of(timeline, finished=run.finished)
     shares = [Share(use, label, seconds[use]) for use, label in _LABELS.items() if use in seconds]
@@ -53,7 +53,7 @@ def account_of(run: Run, timeline: Timeline) -> tuple[list[Share], list[Advice]]
     losses.sort(key=lambda share: -share.seconds)
     chosen = [share for share in losses if share.seconds >= _WORTH_ADVICE * timeline.length]
     own = next((share for share in shares if share.use == "tests"), None)
-    is_limited = chosen and chosen[0].seconds >= _A_LIMIT * timeline.length
+    is_limited = chosen and chosen[0].seconds >= _LIMITING * timeline.length
     if own and not is_limited and own.seconds >= max(seconds.values()):
         chosen.insert(0, own)
     adviser = _Adviser(run, timeline)
@@ -69,17 +69,17 @@ def format_duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-_Words = tuple[str, str, list[tuple[str, str]]]
+_Text = tuple[str, str, list[tuple[str, str]]]
 
 
 class _Adviser:
     def __init__(self, run: Run, timeline: Timeline) -> None:
         self._run = run
-        self._parts, self._last_part = timeline.parts, timeline.last_part
+        self._segments, self._last_segment = timeline.segments, timeline.last_segment
         self._attempts = [bar.attempt for bar in timeline.bars]
 
-    def on(self, share: Share) -> _Words:
-        for_each_test = share.seconds * self._last_part.slots / len(self._attempts)
+    def on(self, share: Share) -> _Text:
+        for_each_test = share.seconds * self._last_segment.slots / len(self._attempts)
         if share.use in ("between", "idle") and for_each_test < PYTESTS_OWN_TIME:
             return self._overhead()
         return {
@@ -99,7 +99,7 @@ class _Adviser:
         tests = sorted(figures, key=lambda test: -figures[test])[:_TESTS_NAMED]
         return [(test, show(figures[test])) for test in tests]
 
-    def _tests(self) -> _Words:
+    def _tests(self) -> _Text:
         return (
             "Most of the time went to the tests themselves.",
             "Make the longest quicker, raise `--muster-workers` if cores are free, or share the"
@@ -107,7 +107,7 @@ class _Adviser:
             self._most(lambda attempt: attempt.duration),
         )
 
-    def _fixtures(self) -> _Words:
+    def _fixtures(self) -> _Text:
         return (
             "This much of the tests' time went to setting them up.",
             "Give costly fixtures a wider scope. If they have one, `--muster-group=file` keeps a"
@@ -115,9 +115,11 @@ class _Adviser:
             self._most(lambda attempt: attempt.setup_duration),
         )
 
-    def _start_up(self) -> _Words:
-        collection = sum(part.collected - part.start for part in self._parts)
-        workers = sum(part.bars[0].start - part.collected for part in self._parts if part.bars)
+    def _start_up(self) -> _Text:
+        collection = sum(segment.collected - segment.start for segment in self._segments)
+        workers = sum(
+            segment.bars[0].start - segment.collected for segment in self._segments if segment.bars
+        )
         mode = self._run.settings.start_mode
         if collection >= workers:
             change = (
@@ -138,17 +140,17 @@ class _Adviser:
             [],
         )
 
-    def _longest(self) -> _Words:
-        part = self._last_part
-        last = last_to_end(part.bars)
-        length, late = last.end - last.start, last.start - part.bars[0].start
+    def _longest(self) -> _Text:
+        segment = self._last_segment
+        last = last_to_end(segment.bars)
+        length, late = last.end - last.start, last.start - segment.bars[0].start
         fact = "Slots stood idle at the end, with no test left to start."
-        if sum(bar.attempt.ranks for bar in part.bars) < part.slots:
+        if sum(bar.attempt.ranks for bar in segment.bars) < segment.slots:
             fact = "There were more slots than tests."
         if last.attempt.cause == "timeout":
             change = "The last to end ran until its timeout. Mend it, or shorten that limit."
         elif late > length / 10 and any(
-            bar.start < last.start and bar.end - bar.start < length / 2 for bar in part.bars
+            bar.start < last.start and bar.end - bar.start < length / 2 for bar in segment.bars
         ):
             fact += f" The last to end started {format_duration(late)} after the first."
             change = (
@@ -159,8 +161,8 @@ class _Adviser:
             change = "More slots will not help. Shorten this test, or split it with `parametrize`."
         return fact, change, [(last.attempt.test, format_duration(length))]
 
-    def _gpu_memory(self) -> _Words:
-        fullest = _fullest([use for load in self._run.loads for use in load.gpus.values()])
+    def _gpu_memory(self) -> _Text:
+        fullest = _fullest([use for period in self._run.loads for use in period.gpus.values()])
         fact = "Slots stood idle while tests waited for GPU memory."
         change = "Make the largest tests smaller, or add GPUs. More slots will not help."
         if fullest and fullest[0] < fullest[1] / 2:
@@ -173,8 +175,8 @@ class _Adviser:
             fact += " The fullest GPU reached {} of {}.".format(*map(format_size, fullest))
         return fact, change, self._most(lambda a: max(a.gpu_memory or [0]), format_size)
 
-    def _memory(self) -> _Words:
-        fullest = _fullest([load.memory for load in self._run.loads])
+    def _memory(self) -> _Text:
+        fullest = _fullest([period.memory for period in self._run.loads])
         fact = "Slots stood idle while tests waited for RAM."
         change = "Make the largest tests smaller, or raise `--muster-memory` if there is more."
         if fullest and fullest[0] < fullest[1] / 2:
@@ -186,7 +188,7 @@ class _Adviser:
             fact += " The run took at most {} of its {}.".format(*map(format_size, fullest))
         return fact, change, self._most(lambda attempt: attempt.memory or 0, format_size)
 
-    def _lock(self) -> _Words:
+    def _lock(self) -> _Text:
         return (
             "Slots stood idle while tests waited for a lock.",
             "Give each worker its own copy of what the lock guards, by `worker_id`, or name"
@@ -194,7 +196,7 @@ class _Adviser:
             [],
         )
 
-    def _between(self) -> _Words:
+    def _between(self) -> _Text:
         return (
             "Slots were taken by processes that were starting or ending, or by tests that take"
             " more than one for each rank.",
@@ -203,7 +205,7 @@ class _Adviser:
             [],
         )
 
-    def _overhead(self) -> _Words:
+    def _overhead(self) -> _Text:
         return (
             "The tests are so quick that the work of pytest and its plugins between them counts.",
             "Switch off plugins that this suite does not use, with `-p no:NAME`, or check many"
@@ -211,7 +213,7 @@ class _Adviser:
             [],
         )
 
-    def _idle(self) -> _Words:
+    def _idle(self) -> _Text:
         fact = "Slots stood idle although tests had yet to start."
         change = (
             "A group runs in one worker, so make groups smaller (`--muster-group`, `xdist_group`)."
@@ -222,7 +224,7 @@ class _Adviser:
             change += " Tests may also have waited for memory, a lock or a new process."
         return fact, change, []
 
-    def _retries(self) -> _Words:
+    def _retries(self) -> _Text:
         repeated = [attempt for attempt in self._attempts if not attempt.final]
         change = "Mend or waive the tests that fail, or lower `--muster-retries`."
         if 2 * sum(attempt.cause == "contention" for attempt in repeated) > len(repeated):
@@ -233,7 +235,7 @@ class _Adviser:
         slowest = self._most(lambda attempt: attempt.duration * (attempt.number > 1))
         return "Retries run at the end, one at a time.", change, slowest
 
-    def _shutdown(self) -> _Words:
+    def _shutdown(self) -> _Text:
         return (
             "The run went on after its last test had ended.",
             "Look at the teardown of session fixtures, at threads that keep a worker from exiting,"

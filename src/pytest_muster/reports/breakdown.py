@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from pytest_muster.history.records import UsagePeriod
-from pytest_muster.reports.timeline import Bar, Part, Timeline
+from pytest_muster.reports.timeline import Bar, SegmentLayout, Timeline
 
 Use = Literal[
     "tests", "fixtures", "start-up", "longest", "gpu-memory", "memory", "lock", "between", "idle",
@@ -25,9 +25,9 @@ _MUCH_LONGER = 1.5
 def shares_of(timeline: Timeline, *, finished: bool) -> Shares:
     """Seconds for each use. They add up to the run's length."""
     shares: Shares = defaultdict(float)
-    for part in timeline.parts:
+    for segment in timeline.segments:
         for use, seconds in _uses(
-            part, is_whole=finished and part.start >= timeline.last_part.start
+            segment, is_whole=finished and segment.start >= timeline.last_segment.start
         ):
             shares[use] += seconds
     return {use: seconds for use, seconds in shares.items() if seconds > 0}
@@ -42,21 +42,21 @@ def _first_attempts(bars: Sequence[Bar]) -> list[Bar]:
     return [bar for bar in bars if bar.attempt.number == 1]
 
 
-def _uses(part: Part, *, is_whole: bool) -> Iterable[tuple[Use, float]]:
-    if not part.bars:
-        yield "start-up", part.collected - part.start
-        yield "shutdown" if is_whole else "unrecorded", part.end - part.collected
+def _uses(segment: SegmentLayout, *, is_whole: bool) -> Iterable[tuple[Use, float]]:
+    if not segment.bars:
+        yield "start-up", segment.collected - segment.start
+        yield "shutdown" if is_whole else "unrecorded", segment.end - segment.collected
         return
-    slots, first, end = _slots(part), part.bars[0].start, max(bar.end for bar in part.bars)
-    yield "start-up", first - part.start
-    yield "shutdown" if is_whole else "unrecorded", part.end - end
+    slots, first, end = _slots(segment), segment.bars[0].start, max(bar.end for bar in segment.bars)
+    yield "start-up", first - segment.start
+    yield "shutdown" if is_whole else "unrecorded", segment.end - end
 
     # Three stretches: while tests waited to start, while the last of them ended, and the retries.
-    firsts = _first_attempts(part.bars)
+    firsts = _first_attempts(segment.bars)
     all_started = firsts[-1].start if firsts else first
     all_ended = last_to_end(firsts).end if firsts else first
     spans = [(first, all_started), (all_started, all_ended), (all_ended, end)]
-    works = [_work(part.bars, *span, slots) for span in spans[:2]]
+    works = [_work(segment.bars, *span, slots) for span in spans[:2]]
     waiting, trailing = (b - a - work for (a, b), work in zip(spans, works, strict=False))
     with_fixtures = (bar for bar in firsts if bar.attempt.setup_duration > PYTESTS_OWN_TIME)
     setups = sum(bar.attempt.setup_duration * _width(bar, slots) for bar in with_fixtures)
@@ -71,7 +71,7 @@ def _uses(part: Part, *, is_whole: bool) -> Iterable[tuple[Use, float]]:
         yield "longest", waiting + trailing  # no other change would have shortened the run
         return
 
-    idle, busy = _readings(part.loads, first, all_started, slots)
+    idle, busy = _slot_time(segment.usage, first, all_started, slots)
     causes: Shares = {reason: idle[reason] for reason in _SHORTAGES}
     if is_whole:  # or else the slots may have been held by tests that left no record
         causes["between"] = max(0, busy - works[0])
@@ -79,26 +79,31 @@ def _uses(part: Part, *, is_whole: bool) -> Iterable[tuple[Use, float]]:
     causes = {use: seconds * scale for use, seconds in causes.items()}
     causes["idle" if is_whole else "unrecorded"] = waiting - sum(causes.values())
     yield from causes.items()
-    if shortage := _what_held_back(last, part, slots):
+    if shortage := _what_held_back(last, segment, slots):
         yield shortage, trailing
-    elif waiting > trailing and not _stands_out(last, firsts):
+    elif waiting > trailing and not _is_much_longer(last, firsts):
         yield max(causes, key=causes.__getitem__), trailing  # it ran as the others did
     else:
         yield "longest" if is_whole else "unrecorded", trailing
 
 
-def _stands_out(bar: Bar, bars: Sequence[Bar]) -> bool:
+def _is_much_longer(bar: Bar, bars: Sequence[Bar]) -> bool:
     others = (other.end - other.start for other in bars if other is not bar)
     return bar.end - bar.start > _MUCH_LONGER * max(others, default=0)
 
 
-def _slots(part: Part) -> float:
+def _slots(segment: SegmentLayout) -> float:
     """A cluster has as many as its nodes had on average."""
-    if any(load.node for load in part.loads):
-        seconds = max(load.ended for load in part.loads) - min(x.started for x in part.loads)
+    if any(period.node for period in segment.usage):
+        seconds = max(period.ended for period in segment.usage) - min(
+            x.started for x in segment.usage
+        )
         if seconds > 0:
-            return max(1, sum(load.busy + sum(load.idle.values()) for load in part.loads) / seconds)
-    return max(1, part.slots)
+            return max(
+                1,
+                sum(period.busy + sum(period.idle.values()) for period in segment.usage) / seconds,
+            )
+    return max(1, segment.slots)
 
 
 def _width(bar: Bar, slots: float) -> float:
@@ -111,23 +116,23 @@ def _work(bars: Sequence[Bar], start: float, end: float, slots: float) -> float:
     return min(work, end - start)
 
 
-def _readings(
-    loads: Sequence[UsagePeriod], start: float, end: float, slots: float
+def _slot_time(
+    usage: Sequence[UsagePeriod], start: float, end: float, slots: float
 ) -> tuple[dict[str, float], float]:
     """The idle time for each shortage between these moments, and the busy time."""
     idle: dict[str, float] = defaultdict(float)
     busy = 0.0
-    for load in loads:
-        if (overlap := min(load.ended, end) - max(load.started, start)) > 0:
-            weight = overlap / (load.ended - load.started) / slots
-            busy += load.busy * weight
-            for reason, seconds in load.idle.items():
+    for period in usage:
+        if (overlap := min(period.ended, end) - max(period.started, start)) > 0:
+            weight = overlap / (period.ended - period.started) / slots
+            busy += period.busy * weight
+            for reason, seconds in period.idle.items():
                 idle[reason] += seconds * weight
     return idle, busy
 
 
-def _what_held_back(bar: Bar, part: Part, slots: float) -> Use | None:
+def _what_held_back(bar: Bar, segment: SegmentLayout, slots: float) -> Use | None:
     """A test that ends last because it had to wait is not at fault for its length."""
-    idle, _ = _readings(part.loads, bar.start - _JUST_BEFORE, bar.start, slots)
+    idle, _ = _slot_time(segment.usage, bar.start - _JUST_BEFORE, bar.start, slots)
     reason = max(_SHORTAGES, key=lambda reason: idle[reason])
     return reason if idle[reason] > 0 else None

@@ -33,9 +33,9 @@ def _events(run: Run) -> Iterator[Event]:
         for tid, lane in enumerate(timeline.lanes, len(pids) + 2)
     ]
     yield from _controller(timeline)
-    for node, loads in nodes.items():
+    for node, usage in nodes.items():
         yield _metadata("process_name", {"pid": pids[node]}, name=one_line(node) or "workers")
-        yield from _counters(pids[node], loads)
+        yield from _counters(pids[node], usage)
     for thread, lane in zip(threads, timeline.lanes, strict=True):
         yield _metadata("thread_name", thread, name=one_line(lane.worker) or "ranks")
         yield _metadata("thread_sort_index", thread, sort_index=thread["tid"])
@@ -56,18 +56,18 @@ def _controller(timeline: Timeline) -> Iterator[Event]:
     thread = {"pid": 1, "tid": 1}
     yield _metadata("process_name", thread, name="controller")
     yield _metadata("thread_name", thread, name="run")
-    for part in timeline.parts:
-        yield _slice("imports and collection", "run", part.start, part.collected) | thread
-        yield _slice("tests", "run", part.collected, part.end) | thread
+    for segment in timeline.segments:
+        yield _slice("imports and collection", "run", segment.start, segment.collected) | thread
+        yield _slice("tests", "run", segment.collected, segment.end) | thread
 
 
-def _counters(pid: int, loads: list[UsagePeriod]) -> Iterator[Event]:
-    for load in loads:
-        values = {"RAM": {"bytes": float(load.memory[0])}}
-        values |= {one_line(name): {"bytes": used} for name, (used, _) in load.gpus.items()}
-        if load.ended > load.started:
-            values["slots"] = {"busy": round(load.busy / (load.ended - load.started), 2)}
-        at = _microseconds(load.started)
+def _counters(pid: int, usage: list[UsagePeriod]) -> Iterator[Event]:
+    for period in usage:
+        values = {"RAM": {"bytes": float(period.memory[0])}}
+        values |= {one_line(name): {"bytes": used} for name, (used, _) in period.gpus.items()}
+        if period.ended > period.started:
+            values["slots"] = {"busy": round(period.busy / (period.ended - period.started), 2)}
+        at = _microseconds(period.started)
         for name, value in values.items():
             yield {"ph": "C", "name": name, "pid": pid, "ts": at, "args": value}
 

@@ -1,4 +1,4 @@
-"""What keeps the history from growing for ever."""
+"""The limits that keep the history from growing for ever."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from pytest_muster.history.store.database import Database
 
 RUNS = 500
 ATTEMPTS = 500_000
-TEXT = 128_000_000  # characters, like the next four
-TEXT_OF_RUN = 32_000_000  # past this, each long text is cut as a short one
+TEXT = 128_000_000  # characters, like the next three
+TEXT_OF_RUN = 32_000_000  # Past this, each long text is cut like a short one.
 LONG_TEXT = 16_000  # details, output, and all properties together
 SHORT_TEXT = 1_000
-LOADS = 300_000
-LOADS_OF_RUN = 8_000
-LOADS_OF_NODE = 600
-NODES = 256  # whose readings a run keeps
-FINDINGS_OF_KIND = 1_000  # in a run
+USAGE_PERIODS = 300_000
+USAGE_PERIODS_OF_RUN = 8_000
+USAGE_PERIODS_OF_NODE = 600
+NODES = 256  # A run keeps the usage of no more nodes than this.
+NOTES_OF_KIND = 1_000  # in a run
 PROFILES = 500_000
-FACTS = 1_000
+CACHED_VALUES = 1_000
 METRICS = 500_000
 _SHORTEST_CUT = 100
 _DAY = 24 * 3600
@@ -50,9 +50,9 @@ def shortened(attempt: Attempt, text_of_run: int) -> Attempt:
     )
 
 
-def shortened_finding(finding: RunNote, text_of_run: int) -> RunNote:
-    details = _cut_each_section(finding.details, _limit(text_of_run))
-    return replace(finding, title=_cut(finding.title, SHORT_TEXT), details=details)
+def shortened_note(note: RunNote, text_of_run: int) -> RunNote:
+    details = _cut_each_section(note.details, _limit(text_of_run))
+    return replace(note, title=_cut(note.title, SHORT_TEXT), details=details)
 
 
 def _limit(text_of_run: int) -> int:
@@ -60,7 +60,7 @@ def _limit(text_of_run: int) -> int:
 
 
 def _cut_each_section(text: str, limit: int) -> str:
-    """So that one talkative rank does not crowd out the others."""
+    """Share the limit among sections, so that one rank's output does not displace the rest."""
     if len(text) <= limit:
         return text
     parts = sections.split(text)
@@ -92,21 +92,24 @@ def prune(db: Database, now: float) -> None:
         db.execute(f"DELETE FROM {table} WHERE seen < ?", (now - UNSEEN_FOR,))
     _keep_newest(db, "profiles", "test", PROFILES)
     _keep_newest(db, "gpu_profiles", "test, gpu_model", PROFILES)
-    _keep_newest(db, "facts", "name", FACTS)
+    _keep_newest(db, "facts", "name", CACHED_VALUES)
 
 
 def _old_runs(db: Database, now: float) -> list[tuple[int]]:
-    """Runs past the bounds. One that has not ended may be at work, so it gets twice the room."""
+    """Find the runs past the bounds. One that may still be running gets twice the room."""
     rows = db.execute(
         "SELECT id, started, ended, attempt_count, text_size, load_count FROM runs ORDER BY id DESC"
     ).fetchall()
-    old, attempts, text, loads = [], 0, 0, 0
-    for count, (run, started, ended, attempt_count, size, load_count) in enumerate(rows, 1):
+    old, attempts, text, periods = [], 0, 0, 0
+    for count, (run, started, ended, attempt_count, size, period_count) in enumerate(rows, 1):
         attempts += attempt_count
         text += size
-        loads += load_count
+        periods += period_count
         room = 2 if ended is None and now - started < MAY_STILL_RUN_FOR else 1
-        if count > 1 and max(count / RUNS, attempts / ATTEMPTS, text / TEXT, loads / LOADS) > room:
+        if (
+            count > 1
+            and max(count / RUNS, attempts / ATTEMPTS, text / TEXT, periods / USAGE_PERIODS) > room
+        ):
             old.append((run,))
     return old
 

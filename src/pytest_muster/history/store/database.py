@@ -1,24 +1,33 @@
 """Transactions on the history, whose schema is checked and brought up to date.
 
-Each transaction has a connection of its own, so the process may fork between any two. SQL is
-written for SQLite, in the forms that `postgresql.py` can translate. A file has a rollback
-journal: a write-ahead log is unsafe on a folder that hosts share.
+Each transaction has a connection of its own, so the process may fork between any two. A file has
+a rollback journal, because a write-ahead log is unsafe in a folder that hosts share.
 """
 
 from __future__ import annotations
 
+import os
 import sqlite3
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
-from pytest_muster.history.location import Location, make_folder_for
-from pytest_muster.history.store.schema import MIGRATIONS
+from pytest_muster.history.location import Location, Server, make_folder_for
+from pytest_muster.history.store.schema import MIGRATIONS, POSTGRESQL, SQLITE, Dialect
+from pytest_muster.util.clock import monotonic
 
-LOCK_WAIT = 5.0  # on a busy machine, whoever holds the lock may not run for a second or two
+T = TypeVar("T")
+
+LOCK_WAIT = 5.0  # On a busy machine, the lock's holder may not run for a second or two.
 _SMALLEST_FILE = 512
+_GRACE = 1.0  # The driver's own timeout should come first, because its message is better.
+_TRIES = 3  # The server ends a deadlock between two runs by refusing one of them.
+_WAIT_BEFORE_FORK = 0.2
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class Database(Protocol):
@@ -45,17 +54,18 @@ def transaction(
 ) -> Iterator[Database]:
     """Commit all that the block does, or nothing. A missing file reads as an empty history.
 
-    On a server, this waits for as long as the network takes: a run uses an `Errand`.
+    On a server, this waits for as long as the network takes, so a run uses
+    `BackgroundTransaction` instead.
     """
     if isinstance(location, Path):
         opened = _file_transaction(location, write, wait)
     else:
-        opened = server_driver().transaction(location, write)
+        opened = _server_driver().transaction(location, write)
     with checking_values(), opened as db:
         yield db
 
 
-def server_driver() -> Any:
+def _server_driver() -> Any:
     try:
         from pytest_muster.history.store import postgresql
     except ImportError:
@@ -72,22 +82,16 @@ def checking_values() -> Iterator[None]:
         raise HistoryError(f"it holds a malformed value ({error})") from error
 
 
-def least_and_greatest(db: Database) -> tuple[str, str]:
-    """The names of these two functions. They agree only where no argument is NULL."""
-    return ("min", "max") if isinstance(db, sqlite3.Connection) else ("least", "greatest")
-
-
-def locks_rows(db: Database) -> bool:
-    """A file is locked as a whole."""
-    return not isinstance(db, sqlite3.Connection)
+def dialect_of(db: Database) -> Dialect:
+    return SQLITE if isinstance(db, sqlite3.Connection) else POSTGRESQL
 
 
 @contextmanager
 def _file_transaction(path: Path, write: bool, wait: float) -> Iterator[Database]:
     try:
         with closing(_connect(path, write, wait)) as db:
-            # Waiting for a busy disk would stall the controller, and only guards against the
-            # machine itself stopping: the journal survives any death of a process without it.
+            # Waiting for a busy disk would stall the controller. It would only guard against a
+            # crash of the machine, since the journal already survives the death of a process.
             db.execute("PRAGMA synchronous = OFF")
             # The journal stays in place, as a suite may check that no file appears during a test.
             db.execute("PRAGMA journal_mode = TRUNCATE")
@@ -95,8 +99,7 @@ def _file_transaction(path: Path, write: bool, wait: float) -> Iterator[Database
             begin_up_to_date(
                 db,
                 begin=lambda: db.execute("BEGIN EXCLUSIVE" if write else "BEGIN"),
-                begin_alone=lambda: db.execute("BEGIN EXCLUSIVE"),
-                list_tables="SELECT name FROM sqlite_master",
+                begin_exclusive=lambda: db.execute("BEGIN EXCLUSIVE"),
             )
             yield db
             db.execute("COMMIT")
@@ -119,22 +122,22 @@ def _connect(path: Path, write: bool, wait: float) -> sqlite3.Connection:
 
 
 def begin_up_to_date(
-    db: Database, begin: Callable[[], object], begin_alone: Callable[[], object], list_tables: str
+    db: Database, begin: Callable[[], object], begin_exclusive: Callable[[], object]
 ) -> None:
     """Begin a transaction, after each missing migration has had one of its own."""
     begin()
-    while _next_migration(db, list_tables):
+    while _next_migration(db):
         db.execute("ROLLBACK")
-        begin_alone()
-        # Asked again, now under the lock: another run may have got there first.
-        if name := _next_migration(db, list_tables):
+        begin_exclusive()
+        # Another run may have applied the migration before this one got the lock.
+        if name := _next_migration(db):
             _migrate(db, name)
         db.execute("COMMIT")
         begin()
 
 
-def _next_migration(db: Database, list_tables: str) -> str | None:
-    tables = {name for (name,) in db.execute(list_tables)}
+def _next_migration(db: Database) -> str | None:
+    tables = {name for (name,) in db.execute(dialect_of(db).list_tables)}
     applied = set()
     if "muster_migrations" in tables:
         applied = {name for (name,) in db.execute("SELECT name FROM muster_migrations")}
@@ -151,5 +154,70 @@ def _migrate(db: Database, name: str) -> None:
         " (name TEXT PRIMARY KEY, applied DOUBLE PRECISION NOT NULL)"
     )
     for statement in MIGRATIONS[name]:
-        db.execute(statement)
+        db.execute(statement.format(sql=dialect_of(db)))
     db.execute("INSERT INTO muster_migrations VALUES (?, ?)", (name, time.time()))
+
+
+class BackgroundTransaction(Generic[T]):
+    """Owns the thread that runs one transaction on a server, and the deadline for its answer.
+
+    The driver's timeouts do not cover a name that does not resolve, or a server that accepts a
+    request and never answers. A thread lets the caller give up on those.
+    """
+
+    def __init__(self, server: Server, action: Callable[[Database], T], *, write: bool) -> None:
+        driver = _server_driver()
+        self._outcome: list[T] = []
+        self._error: Exception | None = None
+        self._abandoned = False
+        self._set_timeout(driver.CONNECT_WAIT)
+        self._thread = threading.Thread(
+            target=self._run,
+            args=(driver, server, action, write),
+            name="muster-history",
+            daemon=True,
+        )
+        self._thread.start()
+        _threads.add(self._thread)
+
+    def is_over(self) -> bool:
+        return not self._thread.is_alive() or monotonic() > self._deadline
+
+    def result(self) -> T:
+        while not self.is_over():
+            self._thread.join(0.1)  # The thread may bring the deadline forward.
+        if self._outcome:
+            return self._outcome[0]
+        self._abandoned = True
+        raise self._error or HistoryError("the server does not answer")
+
+    def _set_timeout(self, seconds: float) -> None:
+        if self._abandoned:  # A late answer must never lead to a commit.
+            raise HistoryError("nobody waits for this any more")
+        self._deadline = monotonic() + seconds + _GRACE
+
+    def _run(
+        self, driver: Any, server: Server, action: Callable[[Database], T], write: bool
+    ) -> None:
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                with checking_values(), driver.transaction(server, write, self._set_timeout) as db:
+                    result = action(db)
+            except Exception as error:
+                if tries_left and isinstance(error, LockedError):
+                    continue
+                self._error = error
+            else:
+                self._outcome.append(result)
+            return
+
+
+def _finish_before_fork() -> None:
+    """A child would inherit locks held by libpq and OpenSSL. A waiting thread holds none."""
+    for thread in list(_threads):
+        thread.join(_WAIT_BEFORE_FORK)
+    _threads.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_before_fork)

@@ -1,4 +1,4 @@
-"""Figures that tests and commands recorded."""
+"""Stores and reads the metrics that tests and commands recorded."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 from pytest_muster.history.records import Metric
 from pytest_muster.history.store import bounds
 from pytest_muster.history.store.database import Database
-from pytest_muster.history.store.text import escape, from_json, to_json, unescape
+from pytest_muster.history.store.tables import escape, from_json, to_json, unescape
 
 _COLUMNS = "name, value, unit, labels, recorded, host, test, rank, git_commit, ci"
 _FOR_TRENDS = 50_000
 
 
-def add(db: Database, figures: Sequence[Metric]) -> None:
-    if not figures:
+def add(db: Database, metrics: Sequence[Metric]) -> None:
+    if not metrics:
         return
     db.executemany(
         f"INSERT INTO metrics ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -24,7 +24,7 @@ def add(db: Database, figures: Sequence[Metric]) -> None:
                 escape(m.name), m.value, escape(m.unit), to_json(m.labels), m.recorded,
                 escape(m.host), escape(m.test), m.rank, m.commit, to_json(m.ci),
             )
-            for m in figures
+            for m in metrics
         ],
     )  # fmt: skip
     (newest,) = db.execute("SELECT max(id) FROM metrics").fetchone()
@@ -32,7 +32,7 @@ def add(db: Database, figures: Sequence[Metric]) -> None:
 
 
 def read(db: Database, *, name: str | None = None, commit: str | None = None) -> list[Metric]:
-    """Oldest first."""
+    """Return the matching metrics, oldest first."""
     wanted = {"name": name, "git_commit": commit}
     given = {column: escape(text) for column, text in wanted.items() if text is not None}
     conditions = "".join(f" AND {column} = :{column}" for column in given)
@@ -43,7 +43,7 @@ def read(db: Database, *, name: str | None = None, commit: str | None = None) ->
 
 
 def for_trends(db: Database, until: float) -> list[Metric]:
-    """The last ones up to that time, oldest first."""
+    """Return the last metrics up to that time, oldest first."""
     last = "SELECT * FROM metrics WHERE recorded <= ? ORDER BY id DESC LIMIT ?"
     ordered = f"SELECT {_COLUMNS} FROM ({last}) AS last_ones ORDER BY recorded, id"
     return _metrics(db.execute(ordered, (until, _FOR_TRENDS)))

@@ -1,7 +1,7 @@
 """What each test takes, learned from its last three attempts.
 
-The database does the learning, from the rows just stored: that is quicker than Python, and
-concurrent runs add to each other's figures.
+The database computes this from the rows just stored. That is quicker than Python, and lets
+concurrent runs add to each other's measurements.
 """
 
 from __future__ import annotations
@@ -10,38 +10,38 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from pytest_muster.history.records import Profile
-from pytest_muster.history.store.database import Database, least_and_greatest, locks_rows
-from pytest_muster.history.store.text import escape, peaks_from_text, peaks_to_text, unescape
+from pytest_muster.history.store.database import Database, dialect_of
+from pytest_muster.history.store.tables import escape, peaks_from_text, peaks_to_text, unescape
 
 Peaks = tuple[int, ...]
 
 _NEW_AND_RAN = """run = :run AND ordinal >= :first AND ordinal < :end
     AND outcome <> 'skipped' AND cause <> 'unmet'
     AND NOT (outcome = 'xfailed' AND message LIKE '%[NOTRUN]%')"""
-# These stopped early, so their figures are lower bounds. An error is a fixture that failed.
+# These attempts stopped early, so they give only lower bounds. An error is a failed fixture.
 _CUT_SHORT = """(cause IN ('out-of-memory', 'contention', 'crash') OR outcome = 'error')"""
 # An attempt that used no GPU may name none, though the machine had one to offer.
 _MODEL = "coalesce(nullif(gpu_model, ''), :model)"
-_BLANK = -1  # the times in a row that was made only to be locked; never committed
+_BLANK = -1  # A row that is inserted only to be locked has this time. It is never committed.
 
 
 def learn(
     db: Database, run: int, first: int, tests: Sequence[str], machine_model: str, now: float
 ) -> None:
     """Learn from the attempts of `run` from the ordinal `first` on, which are those of `tests`."""
-    if tests and locks_rows(db):
+    if tests and dialect_of(db).locks_rows:
         _lock(db, run, range(first, first + len(tests)), now)
     for ordinals in _without_repeats(tests, first):
         _learn(db, run, ordinals, machine_model, now)
 
 
 def _lock(db: Database, run: int, ordinals: range, now: float) -> None:
-    """All rows at once, in the order of the tests, so that concurrent runs cannot deadlock."""
+    """Lock all rows at once, ordered by test, so that concurrent runs cannot deadlock."""
     db.execute(
         f"""INSERT INTO profiles AS known (test, seen, duration_1, setup_1)
         SELECT test, :now, {_BLANK}, {_BLANK} FROM attempts
         WHERE {_NEW_AND_RAN} GROUP BY test ORDER BY test
-        ON CONFLICT (test) DO UPDATE SET seen = known.seen WHERE false""",
+        ON CONFLICT ({dialect_of(db).test_key}) DO UPDATE SET seen = known.seen WHERE false""",
         {"run": run, "first": ordinals.start, "end": ordinals.stop, "now": now},
     )
 
@@ -65,7 +65,7 @@ def _learn(db: Database, run: int, ordinals: range, machine_model: str, now: flo
         f"""INSERT INTO profiles AS known (test, seen, duration_1, setup_1, memory_1)
         SELECT test, :now, duration, setup_duration, memory FROM attempts
         WHERE {_NEW_AND_RAN} AND NOT {_CUT_SHORT} ORDER BY test
-        ON CONFLICT (test) DO UPDATE SET seen = excluded.seen,
+        ON CONFLICT ({dialect_of(db).test_key}) DO UPDATE SET seen = excluded.seen,
             duration_1 = excluded.duration_1,
             duration_2 = nullif(known.duration_1, {_BLANK}), duration_3 = known.duration_2,
             setup_1 = excluded.setup_1,
@@ -81,7 +81,7 @@ def _learn(db: Database, run: int, ordinals: range, machine_model: str, now: flo
         f"""INSERT INTO gpu_profiles AS known (test, gpu_model, seen, peaks_1)
         SELECT test, {_MODEL}, :now, gpu_memory FROM attempts
         WHERE gpu_memory IS NOT NULL AND {_NEW_AND_RAN} AND NOT {_CUT_SHORT} ORDER BY test
-        ON CONFLICT (test, gpu_model) DO UPDATE SET seen = excluded.seen,
+        ON CONFLICT ({dialect_of(db).test_key}, gpu_model) DO UPDATE SET seen = excluded.seen,
             peaks_1 = excluded.peaks_1, peaks_2 = known.peaks_1, peaks_3 = known.peaks_2""",
         values,
     )
@@ -94,7 +94,7 @@ def _learn(db: Database, run: int, ordinals: range, machine_model: str, now: flo
         db.execute(
             f"""INSERT INTO profiles AS known (test, seen, duration_1, setup_1)
             VALUES (?, ?, ?, ?)
-            ON CONFLICT (test) DO UPDATE SET seen = excluded.seen,
+            ON CONFLICT ({dialect_of(db).test_key}) DO UPDATE SET seen = excluded.seen,
                 duration_1 = coalesce(nullif(known.duration_1, {_BLANK}), excluded.duration_1),
                 setup_1 = coalesce(nullif(known.setup_1, {_BLANK}), excluded.setup_1),
                 memory_1 = CASE WHEN known.memory_1 < ? THEN ? ELSE known.memory_1 END""",
@@ -113,17 +113,17 @@ def _raise_gpu_peaks(db: Database, test: str, model: str, at_least: str, now: fl
     own = [newest for row_model, newest, *_ in rows if row_model == model]
     if known := own or [peaks for row in rows for peaks in row[1:]]:
         db.execute(
-            """INSERT INTO gpu_profiles (test, gpu_model, seen, peaks_1) VALUES (?, ?, ?, ?)
-            ON CONFLICT (test, gpu_model) DO UPDATE
+            f"""INSERT INTO gpu_profiles (test, gpu_model, seen, peaks_1) VALUES (?, ?, ?, ?)
+            ON CONFLICT ({dialect_of(db).test_key}, gpu_model) DO UPDATE
             SET seen = excluded.seen, peaks_1 = excluded.peaks_1""",
             (test, model, now, peaks_to_text(_largest([*known, at_least]))),
         )
 
 
 def read(db: Database, gpu_model: str | None) -> dict[str, Profile]:
-    """Every test's profile on one GPU model, or with None, on the model where it is largest."""
+    """Return every test's profile on one GPU model or, for None, where it is largest."""
     peaks = _gpu_peaks(db, gpu_model)
-    _, greatest = least_and_greatest(db)
+    greatest = dialect_of(db).greatest
     rows = db.execute(
         f"""SELECT test, {_median(db, "duration")}, {_median(db, "setup")},
         {greatest}(memory_1, coalesce(memory_2, memory_1), coalesce(memory_3, memory_1))
@@ -136,9 +136,9 @@ def read(db: Database, gpu_model: str | None) -> dict[str, Profile]:
 
 
 def _median(db: Database, column: str) -> str:
-    """The middle of three figures, so that one slow attempt changes little; else the newest."""
+    """One slow attempt barely moves a median. With fewer than three values, use the newest."""
     a, b, c = (f"{column}_{age}" for age in (1, 2, 3))
-    least, greatest = least_and_greatest(db)
+    least, greatest = dialect_of(db).least, dialect_of(db).greatest
     middle = f"{greatest}({least}({a}, {b}), {least}({greatest}({a}, {b}), {c}))"
     return f"CASE WHEN {c} IS NULL THEN {a} ELSE {middle} END"
 
@@ -157,6 +157,6 @@ def _gpu_peaks(db: Database, gpu_model: str | None) -> dict[str, Peaks]:
 
 
 def _largest(samples: Iterable[str]) -> Peaks:
-    """What covers every sample: the largest of their largest peaks, of their second, and so on."""
+    """Return the largest of the samples' highest peaks, of their second highest, and so on."""
     ordered = [sorted(peaks_from_text(sample), reverse=True) for sample in samples]
     return tuple(map(max, zip_longest(*ordered, fillvalue=0)))

@@ -1,36 +1,28 @@
-"""Runs and their attempts."""
+"""Stores and reads whole runs, and counts their verdicts."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, astuple
-from typing import Any
 
-from pytest_muster.history.records import Attempt, Process, Run, RunNote, RunSettings, Segment
-from pytest_muster.history.store import loads
+from pytest_muster.history.records import Attempt, Process, Run, RunSettings, Segment
+from pytest_muster.history.store import tables
 from pytest_muster.history.store.database import Database, HistoryError
-from pytest_muster.history.store.text import (
-    escape,
-    from_json,
-    peaks_from_text,
-    peaks_to_text,
-    to_json,
-    unescape,
-)
+from pytest_muster.history.store.tables import escape, from_json, to_json, unescape
 from pytest_muster.history.summary import is_flaky
 
 
 def add(db: Database, run: Run) -> str:
-    """Store the beginning of a run, under a new uid, and return that."""
+    """Store the beginning of a run under a new uid, and return the uid."""
     uid, selection = os.urandom(16).hex(), to_json(list(run.tests))
     db.execute(
         """INSERT INTO runs (uid, started, git_commit, labels, host, pid, process_started,
         settings, sittings, test_count, text_size) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
         (
             uid, run.started, run.commit, to_json(run.labels), *_process_row(run.process),
-            to_json(asdict(run.settings)), _sittings_text(run), len(run.tests), len(selection),
+            to_json(asdict(run.settings)), _segments_text(run), len(run.tests), len(selection),
         ),
     )  # fmt: skip
     db.execute("INSERT INTO selections SELECT id, ? FROM runs WHERE uid = ?", (selection, uid))
@@ -51,14 +43,14 @@ def take_over(db: Database, run: Run, previous: Process) -> None:
         """UPDATE runs SET host = ?, pid = ?, process_started = ?, sittings = ?,
         ended = NULL, exit_code = NULL, running = '[]'
         WHERE uid = ? AND host = ? AND pid = ? AND process_started = ?""",
-        (*_process_row(run.process), _sittings_text(run), run.uid, *_process_row(previous)),
+        (*_process_row(run.process), _segments_text(run), run.uid, *_process_row(previous)),
     )
     if not taken.rowcount:
         raise HistoryError(f"another process has resumed run {run.id}")
 
 
-def _sittings_text(run: Run) -> str:
-    return to_json([astuple(sitting) for sitting in run.sittings])
+def _segments_text(run: Run) -> str:
+    return to_json([astuple(segment) for segment in run.segments])
 
 
 def _process_row(process: Process) -> tuple[str, int, float]:
@@ -66,7 +58,7 @@ def _process_row(process: Process) -> tuple[str, int, float]:
 
 
 def renew(db: Database, uid: str, process: Process, heartbeat: float | None) -> None:
-    """Comes before each write: a process that was taken for dead must not add to its run."""
+    """Call this before each write, so that a process whose run was taken over adds nothing."""
     renewed = db.execute(
         """UPDATE runs SET heartbeat = ?
         WHERE uid = ? AND host = ? AND pid = ? AND process_started = ?""",
@@ -86,45 +78,8 @@ def append(
         "UPDATE runs SET attempt_count = ?, text_size = text_size + ?, running = ? WHERE id = ?",
         (first + len(attempts), text_size, to_json(running), run),
     )
-    # Binding values is most of the cost. So a plain pass takes the columns' defaults, and None,
-    # which sqlite3 binds several times slower than a number, travels as -1.
-    db.executemany(
-        """INSERT INTO attempts (run, ordinal, test, started, duration, setup_duration, worker,
-        memory, gpu_model, gpu_memory)
-        VALUES (?, ?, ?, ?, ?, ?, ?, NULLIF(?, -1), ?, NULLIF(?, '-1'))""",
-        [
-            (
-                run, ordinal, escape(a.test), a.started, a.duration, a.setup_duration,
-                escape(a.worker), -1 if a.memory is None else a.memory, escape(a.gpu_model),
-                "-1" if a.gpu_memory is None else peaks_to_text(a.gpu_memory),
-            )
-            for ordinal, a in enumerate(attempts, first)
-        ],
-    )  # fmt: skip
-    db.executemany(
-        """UPDATE attempts SET outcome = ?, number = ?, final = ?, cause = ?, ranks = ?,
-        message = ?, details = ?, output = ?, properties = ? WHERE run = ? AND ordinal = ?""",
-        [
-            (
-                a.outcome, a.number, int(a.final), a.cause, a.ranks, escape(a.message),
-                escape(a.details), escape(a.output), to_json(a.properties), run, ordinal,
-            )
-            for ordinal, a in enumerate(attempts, first)
-            if a.outcome != "passed" or a.number != 1 or not a.final or a.cause or a.ranks != 1
-            or a.message or a.details or a.output or a.properties
-        ],
-    )  # fmt: skip
+    tables.add_attempts(db, run, first, attempts)
     return run, first
-
-
-def add_findings(db: Database, run: int, first: int, findings: Sequence[RunNote]) -> None:
-    db.executemany(
-        "INSERT INTO findings VALUES (?, ?, ?, ?, ?)",
-        [
-            (run, ordinal, each.kind, escape(each.title), escape(each.details))
-            for ordinal, each in enumerate(findings, first)
-        ],
-    )
 
 
 def end(db: Database, uid: str, exit_code: int, finished: bool, now: float) -> None:
@@ -146,7 +101,7 @@ def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
         (run,),
     ).fetchone()
     uid, started, ended, exit_code, finished, commit = row[:6]
-    labels, settings, tests, running, sittings = map(from_json, row[6:11])
+    labels, settings, tests, running, segments = map(from_json, row[6:11])
     host, pid, process_started, heartbeat = row[11:]
     return Run(
         id=run,
@@ -162,36 +117,11 @@ def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
         settings=RunSettings(**settings),
         tests=tests,
         running=running,
-        attempts=list(_attempts(db, run)) if with_attempts else [],
-        loads=loads.read(db, run) if with_attempts else [],
-        findings=_findings(db, run) if with_attempts else [],
-        sittings=[Segment(*fields) for fields in sittings],
+        attempts=tables.read_attempts(db, run) if with_attempts else [],
+        loads=tables.read_usage(db, run) if with_attempts else [],
+        findings=tables.read_notes(db, run) if with_attempts else [],
+        segments=[Segment(*fields) for fields in segments],
     )
-
-
-def _findings(db: Database, run: int) -> list[RunNote]:
-    query = "SELECT kind, title, details FROM findings WHERE run = ? ORDER BY ordinal"
-    rows = db.execute(query, (run,))
-    return [RunNote(kind, unescape(title), unescape(details)) for kind, title, details in rows]
-
-
-def _attempts(db: Database, run: int) -> Iterator[Attempt]:
-    rows = db.execute(
-        """SELECT test, outcome, number, final, cause, started, duration, setup_duration, worker,
-        ranks, memory, gpu_model, gpu_memory, message, details, output, properties
-        FROM attempts WHERE run = ? ORDER BY ordinal""",
-        (run,),
-    )
-    names = [column[0] for column in rows.description]
-    for row in rows:
-        fields: dict[str, Any] = dict(zip(names, row, strict=True))
-        for name in ("test", "worker", "gpu_model", "message", "details", "output"):
-            fields[name] = unescape(fields[name])
-        if fields["gpu_memory"] is not None:
-            fields["gpu_memory"] = peaks_from_text(fields["gpu_memory"])
-        fields["final"] = bool(fields["final"])
-        fields["properties"] = tuple(map(tuple, from_json(fields["properties"])))
-        yield Attempt(**fields)
 
 
 def count_verdicts(db: Database, run: int) -> dict[str, int]:

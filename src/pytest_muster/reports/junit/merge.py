@@ -42,12 +42,12 @@ def merge_reports(files: Sequence[Path], output: Path, *, retry: bool = False) -
 class _Merger:
     def __init__(self, retry: bool) -> None:
         self.suites: list[Suite] = []
-        self.shards: dict[Suite, shards.Shard] = {}
+        self.shards: dict[Suite, shards.ShardInfo] = {}
         self.problems: list[str] = []
         self._retry = retry
         # Of earlier files only: two cases of one file are two tests, even under one name.
         self._places: dict[Key, list[Place]] = defaultdict(list)
-        self._homes: dict[shards.Shard, Suite] = {}
+        self._first_suites: dict[shards.ShardInfo, Suite] = {}
 
     def add_file(self, file: Path) -> None:
         try:
@@ -71,7 +71,9 @@ class _Merger:
         added: list[Place] = []
         for suite in suites:
             # A shard that was run again is still one shard.
-            home = self._homes.get(self.shards[suite], suite) if suite in self.shards else suite
+            home = (
+                self._first_suites.get(self.shards[suite], suite) if suite in self.shards else suite
+            )
             cases, suite.cases, moved = suite.cases, [], 0
             keys = {suite.key(case) for case in cases if case.get("name")}
             candidates = {key: self._earlier_places(suite, key) for key in keys}
@@ -95,7 +97,7 @@ class _Merger:
             self._places[suite.key(suite.cases[position])].append((suite, position))
         for suite in suites:
             if suite in self.shards:
-                self._homes.setdefault(self.shards[suite], suite)
+                self._first_suites.setdefault(self.shards[suite], suite)
 
     def _earlier_places(self, suite: Suite, key: Key) -> Iterator[Place]:
         """Worst verdict first: of several tests with one name, that is the one that was retried."""

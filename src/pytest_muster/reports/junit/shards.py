@@ -16,7 +16,7 @@ MOVED = "muster.shard.moved"
 
 
 @dataclass(frozen=True)
-class Shard:
+class ShardInfo:
     digest: str
     index: int
     count: int
@@ -28,10 +28,10 @@ class Shard:
         return f"shard {self.index}/{self.count}"
 
 
-Member = tuple[Shard, Suite]
+Member = tuple[ShardInfo, Suite]
 
 
-def shard_of(suite: Suite) -> Shard | None:
+def shard_of(suite: Suite) -> ShardInfo | None:
     """The shard that `suite` claims to be, if any. A garbled claim is a ValueError."""
     properties = dict(suite.properties)
     if "muster.shard" not in properties:
@@ -44,7 +44,7 @@ def shard_of(suite: Suite) -> Shard | None:
     _number(properties, MOVED, "0")
     sizes = _number(properties, "muster.shard.tests"), _number(properties, "muster.run.tests")
     digest, prefix = properties["muster.run.digest"], properties.get("muster.prefix", "")
-    return Shard(digest, int(place[1]), int(place[2]), *sizes, prefix)
+    return ShardInfo(digest, int(place[1]), int(place[2]), *sizes, prefix)
 
 
 def _number(properties: dict[str, str], name: str, default: str = "") -> int:
@@ -107,7 +107,7 @@ def _check_run(members: list[Member]) -> Iterator[str]:
         yield f"its shards overlap: it was split both {first.count} and {counts[0]} ways"
         return
     sources: dict[int, str] = {}
-    owners: dict[Key, Shard] = {}
+    owners: dict[Key, ShardInfo] = {}
     for shard, suite in members:
         if shard.index in sources:
             yield f"{shard} overlaps itself: it is in {sources[shard.index]} and in {suite.source}"

@@ -28,8 +28,8 @@ from pytest_muster.history.summary import (
     why_no_verdict,
 )
 from pytest_muster.metrics.trends import recent_trends
-from pytest_muster.reports.advice import account_of
-from pytest_muster.reports.timeline import Timeline, natural, timeline_of
+from pytest_muster.reports.advice import advise
+from pytest_muster.reports.timeline import Timeline, natural_key, timeline_of
 from pytest_muster.util.text import lines, one_line
 
 Json = dict[str, Any]
@@ -56,7 +56,7 @@ def tally_of(run: Run) -> dict[str, int]:
 def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
     timeline, summaries, texts = timeline_of(run), summaries_of(run), _Texts()
     places = {test: place for place, test in enumerate(summaries)}
-    shares, advice = account_of(run, timeline)
+    shares, advice = advise(run, timeline)
     return {
         "run": _about(run, timeline),
         "statuses": STATUSES,
@@ -67,9 +67,9 @@ def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
         },
         "attempts": _attempts(run, timeline, places, texts),
         "texts": list(texts.places),
-        "parts": [[part.start, part.collected, part.end] for part in timeline.parts],
+        "parts": [[each.start, each.collected, each.end] for each in timeline.segments],
         "lanes": [one_line(lane.worker) for lane in timeline.lanes],
-        "nodes": [_node(name, loads, timeline) for name, loads in timeline.nodes.items()],
+        "nodes": [_node(name, usage, timeline) for name, usage in timeline.nodes.items()],
         "shares": [share._asdict() for share in shares],
         "advice": [
             {**share._asdict(), "fact": fact, "change": change}
@@ -173,11 +173,13 @@ def _rest(attempt: Attempt, texts: _Texts) -> Json | None:
     return {name: value for name, value in rest.items() if value}
 
 
-def _node(name: str, loads: Sequence[UsagePeriod], timeline: Timeline) -> Json:
-    gpus = sorted({gpu for load in loads for gpu in load.gpus}, key=natural)
-    charts = [_chart(gpu, [(x, x.gpus[gpu]) for x in loads if gpu in x.gpus]) for gpu in gpus]
-    if loads:
-        charts.append(_chart("RAM", [(load, load.memory) for load in loads]) | {"isRam": True})
+def _node(name: str, usage: Sequence[UsagePeriod], timeline: Timeline) -> Json:
+    gpus = sorted({gpu for period in usage for gpu in period.gpus}, key=natural_key)
+    charts = [_chart(gpu, [(x, x.gpus[gpu]) for x in usage if gpu in x.gpus]) for gpu in gpus]
+    if usage:
+        charts.append(
+            _chart("RAM", [(period, period.memory) for period in usage]) | {"isRam": True}
+        )
     lanes = [place for place, lane in enumerate(timeline.lanes) if lane.node == name]
     return {"name": one_line(name), "lanes": lanes, "charts": charts}
 
