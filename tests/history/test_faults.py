@@ -82,6 +82,28 @@ def test_an_unusable_file_is_one_warning_and_is_left_alone(path, spoil, reason):
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("change", "command"),
+    [
+        ("UPDATE profiles SET duration_1 = 'x'", "slowest"),
+        ("UPDATE runs SET settings = '{}'", "runs"),
+    ],
+)
+def test_a_command_names_a_malformed_value(suite, path, change, command):
+    record_run(path, passed("t"))
+    with connect(path) as db:
+        db.execute(change)
+    result = suite.muster("history", command, f"--history={path}")
+    assert (result.returncode, "malformed value" in result.stderr) == (4, True)
+
+
+def test_a_bug_is_one_warning_that_does_not_blame_the_data(path, monkeypatch):
+    monkeypatch.setattr("pytest_muster.history.store.profiles.learn", lambda: None)
+    (warning,), _ = use_fully(path)
+    assert "internal error in pytest-muster: TypeError" in warning
+    assert "malformed" not in warning
+
+
 def test_an_impossible_place_is_one_warning(path):
     path.touch()
     assert len(use_fully(path / "below-a-file")[0]) == len(use_fully(path.parent)[0]) == 1

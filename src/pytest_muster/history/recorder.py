@@ -303,7 +303,7 @@ class History:
                 self._stored = flush.result()
             except LockedError:
                 pass
-            except HistoryError as error:
+            except Exception as error:
                 self._give_up(error)
 
     def _read(self, action: Callable[[Database], T]) -> T | None:
@@ -314,7 +314,7 @@ class History:
                 return _transact(location, action, False, 0 if self._failed else LOCK_WAIT)
             except EmptyError:
                 break
-            except HistoryError as error:
+            except Exception as error:
                 self._give_up(error)
                 if isinstance(location, Path):
                     break
@@ -326,24 +326,27 @@ class History:
             try:
                 wait = _FLUSH_WAIT if may_defer else LOCK_WAIT
                 return _transact(self._location, action, True, wait)
-            except HistoryError as error:
+            except Exception as error:
                 if may_defer and isinstance(error, LockedError):
                     break
                 self._give_up(error)
         return None
 
-    def _give_up(self, error: HistoryError) -> None:
+    def _give_up(self, error: Exception) -> None:
+        reason = str(error)
+        if not isinstance(error, HistoryError):
+            reason = f"internal error in pytest-muster: {type(error).__name__}: {error}"
         if isinstance(server := self._location, Server):
             self._location, self._stored = server.fallback.absolute(), _Progress()
             self._has_fallen_back = True
             self._warn(
                 f"cannot use the history {server}, so this run is recorded in {self._location}:"
-                f" {error}"
+                f" {reason}"
             )
             if self._uid is not None and (run := self._run):
                 self._uid = self._write(lambda db: _add(db, run))
         elif not self._failed:
-            self._warn(f"this run is not recorded in the history {self._location}: {error}")
+            self._warn(f"this run is not recorded in the history {self._location}: {reason}")
             self._failed, self._uid = True, None
             if not self._keeps_run:
                 self._forget()

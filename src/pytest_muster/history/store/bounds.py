@@ -7,6 +7,7 @@ from dataclasses import replace
 from pytest_muster.history import sections
 from pytest_muster.history.records import Attempt, RunNote
 from pytest_muster.history.store.database import Database
+from pytest_muster.history.store.tables import checking_values
 
 RUNS = 500
 ATTEMPTS = 500_000
@@ -95,6 +96,7 @@ def prune(db: Database, now: float) -> None:
     _keep_newest(db, "facts", "name", CACHED_VALUES)
 
 
+@checking_values()
 def _old_runs(db: Database, now: float) -> list[tuple[int]]:
     """Find the runs past the bounds. One that may still be running gets twice the room."""
     rows = db.execute(

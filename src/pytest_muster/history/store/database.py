@@ -61,7 +61,7 @@ def transaction(
         opened = _file_transaction(location, write, wait)
     else:
         opened = _server_driver().transaction(location, write)
-    with checking_values(), opened as db:
+    with opened as db:
         yield db
 
 
@@ -71,15 +71,6 @@ def _server_driver() -> Any:
     except ImportError:
         raise HistoryError("its driver is missing; install pytest-muster[postgresql]") from None
     return postgresql
-
-
-@contextmanager
-def checking_values() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, LookupError, OverflowError) as error:
-        # A database checks the structure of its pages, not the values in them.
-        raise HistoryError(f"it holds a malformed value ({error})") from error
 
 
 def dialect_of(db: Database) -> Dialect:
@@ -201,7 +192,7 @@ class BackgroundTransaction(Generic[T]):
     ) -> None:
         for tries_left in reversed(range(_TRIES)):
             try:
-                with checking_values(), driver.transaction(server, write, self._set_timeout) as db:
+                with driver.transaction(server, write, self._set_timeout) as db:
                     result = action(db)
             except Exception as error:
                 if tries_left and isinstance(error, LockedError):

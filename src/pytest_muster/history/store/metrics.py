@@ -8,7 +8,7 @@ from typing import Any
 from pytest_muster.history.records import Metric
 from pytest_muster.history.store import bounds
 from pytest_muster.history.store.database import Database
-from pytest_muster.history.store.tables import escape, from_json, to_json, unescape
+from pytest_muster.history.store.tables import checking_values, escape, from_json, to_json, unescape
 
 _COLUMNS = "name, value, unit, labels, recorded, host, test, rank, git_commit, ci"
 _FOR_TRENDS = 50_000
@@ -49,6 +49,7 @@ def for_trends(db: Database, until: float) -> list[Metric]:
     return _metrics(db.execute(ordered, (until, _FOR_TRENDS)))
 
 
+@checking_values()
 def _metrics(rows: Iterable[Any]) -> list[Metric]:
     return [
         Metric(

@@ -72,7 +72,7 @@ def transaction(
             db.execute("COMMIT")
     except (psycopg.errors.DeadlockDetected, psycopg.errors.LockNotAvailable):
         raise LockedError("it is locked") from None
-    except psycopg.Error as error:
+    except (psycopg.Error, UnicodeError) as error:  # A malformed host name raises the second.
         # The cause is dropped, because the driver's frames hold the password.
         raise HistoryError(" ".join(str(error).partition("\n")[0].split())) from None
 

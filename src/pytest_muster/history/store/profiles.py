@@ -11,7 +11,13 @@ from itertools import zip_longest
 
 from pytest_muster.history.records import Profile
 from pytest_muster.history.store.database import Database, dialect_of
-from pytest_muster.history.store.tables import escape, peaks_from_text, peaks_to_text, unescape
+from pytest_muster.history.store.tables import (
+    checking_values,
+    escape,
+    peaks_from_text,
+    peaks_to_text,
+    unescape,
+)
 
 Peaks = tuple[int, ...]
 
@@ -104,6 +110,7 @@ def _learn(db: Database, run: int, ordinals: range, machine_model: str, now: flo
             _raise_gpu_peaks(db, test, model, peaks, now)
 
 
+@checking_values()
 def _raise_gpu_peaks(db: Database, test: str, model: str, at_least: str, now: float) -> None:
     rows = db.execute(
         """SELECT gpu_model, peaks_1, peaks_2, peaks_3 FROM gpu_profiles
@@ -120,6 +127,7 @@ def _raise_gpu_peaks(db: Database, test: str, model: str, at_least: str, now: fl
         )
 
 
+@checking_values()
 def read(db: Database, gpu_model: str | None) -> dict[str, Profile]:
     """Return every test's profile on one GPU model or, for None, where it is largest."""
     peaks = _gpu_peaks(db, gpu_model)
@@ -130,7 +138,9 @@ def read(db: Database, gpu_model: str | None) -> dict[str, Profile]:
         FROM profiles"""
     )
     return {
-        unescape(test): Profile(duration, setup, memory, peaks.get(test))
+        unescape(test): Profile(
+            float(duration), float(setup), memory and int(memory), peaks.get(test)
+        )
         for test, duration, setup, memory in rows
     }
 

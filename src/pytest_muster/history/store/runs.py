@@ -10,7 +10,7 @@ from dataclasses import asdict, astuple
 from pytest_muster.history.records import Attempt, Process, Run, RunSettings, Segment
 from pytest_muster.history.store import tables
 from pytest_muster.history.store.database import Database, HistoryError
-from pytest_muster.history.store.tables import escape, from_json, to_json, unescape
+from pytest_muster.history.store.tables import checking_values, escape, from_json, to_json, unescape
 from pytest_muster.history.summary import is_flaky
 
 
@@ -93,6 +93,7 @@ def newest_ids(db: Database) -> list[int]:
     return [run for (run,) in db.execute("SELECT id FROM runs ORDER BY id DESC")]
 
 
+@checking_values()
 def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
     row = db.execute(
         """SELECT uid, started, ended, exit_code, finished, git_commit, labels, settings,
@@ -106,8 +107,8 @@ def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
     return Run(
         id=run,
         uid=uid,
-        started=started,
-        ended=ended,
+        started=float(started),
+        ended=ended and float(ended),
         heartbeat=heartbeat,
         exit_code=exit_code,
         finished=bool(finished),

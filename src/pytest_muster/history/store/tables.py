@@ -8,13 +8,24 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from pytest_muster.history.records import Attempt, RunNote, UsagePeriod
-from pytest_muster.history.store.database import Database
+from pytest_muster.history.store.database import Database, HistoryError
 
 _MARK = "\uffff"
+
+
+@contextmanager
+def checking_values() -> Iterator[None]:
+    """Wrap only code that decodes stored values, or a bug would be blamed on the data."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        # A database checks the structure of its pages, not the values in them.
+        raise HistoryError(f"it holds a malformed value ({error})") from error
 
 
 def escape(text: str) -> str:
@@ -76,6 +87,7 @@ def add_attempts(db: Database, run: int, first: int, attempts: Sequence[Attempt]
     )  # fmt: skip
 
 
+@checking_values()
 def read_attempts(db: Database, run: int) -> list[Attempt]:
     rows = db.execute(
         """SELECT test, outcome, number, final, cause, started, duration, setup_duration, worker,
@@ -104,6 +116,7 @@ def add_notes(db: Database, run: int, first: int, notes: Sequence[RunNote]) -> N
     db.executemany("INSERT INTO findings VALUES (?, ?, ?, ?, ?)", rows)
 
 
+@checking_values()
 def read_notes(db: Database, run: int) -> list[RunNote]:
     query = "SELECT kind, title, details FROM findings WHERE run = ? ORDER BY ordinal"
     rows = db.execute(query, (run,))
@@ -134,6 +147,7 @@ def write_usage(
     db.execute("UPDATE runs SET load_count = ? WHERE id = ?", (total, run))
 
 
+@checking_values()
 def read_usage(db: Database, run: int) -> list[UsagePeriod]:
     usage = []
     for node, values in db.execute("SELECT node, figures FROM loads WHERE run = ?", (run,)):
@@ -151,6 +165,7 @@ def write_cache(db: Database, key: str, value: object, now: float) -> None:
     )
 
 
+@checking_values()
 def read_cache(db: Database, key: str) -> Any:
     row = db.execute("SELECT value FROM facts WHERE name = ?", (escape(key),)).fetchone()
     return from_json(row[0]) if row else None
