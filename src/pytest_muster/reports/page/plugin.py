@@ -17,9 +17,8 @@ from pytest_muster.history.location import arguments_to_show
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import CASE, JOB, Metric, Run
 from pytest_muster.keys import SUITE_PROPERTIES
-from pytest_muster.reports.page.cases import CaseList
 from pytest_muster.reports.page.content import tally_of
-from pytest_muster.reports.page.document import write_document, write_page
+from pytest_muster.reports.page.document import CaseList, write_document, write_page
 
 _UNFINISHED = """<main><h1>This run is still going, or was killed</h1>
 <p><code>muster report --html FILE</code> shows what its history holds so far.</p></main>"""
@@ -56,7 +55,7 @@ class Page:
         # At once, or a run that is killed would leave the green page of the last one.
         try:
             if self._cases:
-                self._cases.enter("still going, or killed", is_ok=False)
+                self._cases.set_result("still going, or killed", is_ok=False)
             if not self._is_stream():
                 write_document(self._path, _UNFINISHED)
         except OSError as error:
@@ -90,7 +89,7 @@ class Page:
             if self._cases:
                 counts = [f"{count} {status}" for status, count in tally_of(run).items()]
                 counts += [f"exit code {run.exit_code}"] if run.exit_code else []
-                self._cases.enter(", ".join(counts) or "no tests", is_ok=not run.exit_code)
+                self._cases.set_result(", ".join(counts) or "no tests", is_ok=not run.exit_code)
             self._remark = f"report page: {self._path}"
         except OSError as error:
             self._remark, self._has_failed = f"cannot write {self._path}: {error.strerror}", True
