@@ -14,7 +14,7 @@ from typing import NoReturn
 from pytest_muster.history.location import without_passwords
 from pytest_muster.util.text import one_line
 
-# pytest's codes, without the time that importing it takes.
+# These repeat pytest's exit codes, because importing pytest is slow.
 OK, FAILED, USAGE_ERROR = 0, 1, 4
 
 
@@ -36,7 +36,7 @@ def fail(message: str, code: int = USAGE_ERROR) -> int:
 
 @contextmanager
 def writing(path: Path, *, inputs: Iterable[Path]) -> Iterator[None]:
-    """Guards a block that writes `path`, which must not be one of the command's inputs."""
+    """Guard a block that writes `path`, which must not be one of the command's inputs."""
     if os.path.realpath(path) in map(os.path.realpath, inputs):
         raise CommandError(f"{path} is also an input; name another file to write")
     try:
@@ -64,7 +64,7 @@ def write_out(data: bytes) -> None:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    """Right-aligned columns, then one of any length."""
+    """Align all columns to the right, except the last, which may have any length."""
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)][:-1]
     return ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in cells]

@@ -96,17 +96,17 @@ def main(arguments: list[str]) -> int:
 
 def _metrics(history: Location, options: argparse.Namespace) -> int:
     with open_history(history) as db:
-        figures = metrics.read(db, name=options.name)
+        recorded = metrics.read(db, name=options.name)
     if options.csv == "-":
-        write_out(trends.csv_file(figures))
+        write_out(trends.csv_file(recorded))
     elif options.csv:
         path = Path(options.csv)
         with writing(path, inputs=files_of(history)), atomic_write(path) as file:
-            file.write(trends.csv_file(figures))
+            file.write(trends.csv_file(recorded))
     if options.json:
-        show_json({"metrics": [trends.as_item(each) for each in figures]})
+        show_json({"metrics": [trends.as_item(each) for each in recorded]})
     elif not options.csv:
-        rows = trends.trend_rows(figures, options.n)
+        rows = trends.trend_rows(recorded, options.n)
         show(table(trends.TREND_COLUMNS, rows) if rows else ["metrics: none"])
     return OK
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from pytest_muster.cli.common import CommandError, Parser, fail
 
-# Each is a module of this package with `main(arguments) -> exit code`, imported when called.
+# Each command is a module here with `main(arguments) -> exit code`, imported when called.
 COMMANDS = {
     "doctor": "show what muster sees of this machine, and what slows this suite's start",
     "run": "run a CI job: a pytest run and a report for each case",

@@ -19,7 +19,7 @@ def add_history_option(parser: argparse.ArgumentParser) -> None:
 
 
 def locate_history(given: str | None, project: Path = Path()) -> Location | None:
-    """Where it is or, for a command that records, where it is to be. None for off."""
+    """Return where the history is or will be created, or None if it is off."""
     default = find_default(Path.cwd()) or project / DEFAULT
     try:
         found = default if given is None else parse_location(given)

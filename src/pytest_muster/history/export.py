@@ -14,7 +14,7 @@ from pytest_muster.history.records import CASE, Run
 from pytest_muster.history.store import profiles, runs
 from pytest_muster.history.store.database import Database
 
-# Stands for "any number" in a case that uses no GPU memory.
+# A case that uses no GPU memory could run any number of tests at once, and gets this factor.
 LARGEST_FACTOR = 64
 
 
@@ -24,7 +24,7 @@ def durations_file(db: Database) -> bytes:
 
 
 def profile_file(db: Database) -> bytes:
-    # All runs of a case count: one of them may have been a shard, without the largest test.
+    # All runs of a case count, because one may have been a shard without the largest test.
     cases: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     capacities: dict[str, int] = {}
     for run_id in reversed(runs.newest_ids(db)):
@@ -41,7 +41,7 @@ def profile_file(db: Database) -> bytes:
                 factor = max(1, min(capacity // max(*known, 1), LARGEST_FACTOR))
                 note = f"largest {max(known) / 2**30:.2f} GiB of {capacity / 2**30:.2f} GiB"
                 note += f" ({len(known)} of {len(tests)} tests measured)"
-                rows.append((as_text(name), as_text(model), factor, note))
+                rows.append((spreadsheet_text(name), spreadsheet_text(model), factor, note))
     table = io.StringIO()
     writer = csv.writer(table)
     writer.writerows([("unittest_case_name", "gpu", "parallel_factor", "comment"), *sorted(rows)])
@@ -49,7 +49,7 @@ def profile_file(db: Database) -> bytes:
 
 
 def case_name(run: Run) -> str:
-    """What `muster run` called it, or else the arguments that name where its tests are."""
+    """Return the name from `muster run`, or else the arguments that name where its tests are."""
     settings = run.settings
     if name := settings.properties.get(CASE):
         return name
@@ -67,7 +67,7 @@ def _place(argument: str, directory: str) -> str:
     return os.path.normpath(os.path.join(directory, argument.partition("::")[0]))
 
 
-def as_text(cell: str) -> str:
+def spreadsheet_text(cell: str) -> str:
     """A leading apostrophe keeps a spreadsheet from taking the cell for a formula."""
-    cell = cell.replace("\0", r"\x00")  # which the csv module of Python 3.10 refuses
+    cell = cell.replace("\0", r"\x00")  # The csv module of Python 3.10 refuses NUL.
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,4 +1,4 @@
-"""Where the history is kept."""
+"""Finds where the history is kept, and hides the passwords in text that is stored or shown."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from pathlib import Path
 
 DEFAULT = Path(".muster/history.sqlite3")
 
-# Stricter than libpq, which takes the end of a password with a bare @ or / for a host's name,
-# looks that up, and repeats it in its error.
+# This is stricter than libpq. If a password has a bare @ or /, libpq takes the rest of it for
+# a host's name, looks that up, and repeats it in its error.
 _HOST = r"(?:\[[^]@/]*\]|[^@/?:,\[]*)(?::\d*)?"
 _POSTGRESQL = re.compile(
     rf"postgres(?:ql)?://(?:[^@/]*@)?(?P<place>{_HOST}(?:,{_HOST})*(?:/[^@?&=]*)?)(?:\?.*)?"
@@ -28,7 +28,7 @@ class Server:
 
     url: str = field(repr=False)
     name: str
-    fallback: Path = DEFAULT  # takes the records when the server does not
+    fallback: Path = DEFAULT  # Records go here if the server fails.
 
     def __str__(self) -> str:
         return self.name
@@ -38,7 +38,7 @@ Location = Path | Server
 
 
 def parse_location(text: str) -> Location | None:
-    """The file or server that `text` names, or None for "off". An error never repeats it."""
+    """Return the file or server, or None for "off". An error never repeats `text`."""
     text = text.strip()
     if not text:
         raise ValueError("expected the path of an SQLite file, a postgresql:// URL, or off")
@@ -56,7 +56,7 @@ def parse_location(text: str) -> Location | None:
 
 def _parse_server(url: str) -> Server:
     parts = _POSTGRESQL.fullmatch(url)
-    # With no / before it, libpq would take an @ in the query for the end of the user's part.
+    # If no / precedes the query, libpq takes an @ in it for the end of the user's part.
     if not parts or re.match(r"[^/]*//[^/]*\?\w+=[^/]*@", url):
         raise ValueError(
             "expected postgresql://USER:PASSWORD@HOST:PORT/NAME;"
@@ -70,7 +70,7 @@ def files_of(location: Location) -> list[Path]:
 
 
 def find_default(start: Path) -> Path | None:
-    """The default file of the project that holds the folder `start`."""
+    """Find the default file of the project that holds the folder `start`."""
     candidates = (folder / DEFAULT for folder in (start, *start.parents))
     return next((path for path in candidates if path.parent.is_dir()), None)
 
@@ -87,18 +87,18 @@ def is_secret_name(name: str) -> bool:
 
 
 def without_passwords(text: str) -> str:
-    """`text`, such as one argument of a command, with the credentials in it hidden."""
+    """Hide the credentials in `text`, such as one argument of a command."""
     text = re.sub(rf"""(?is)^(['"]?--{_SECRET_NAME}=).*""", r"\1***", text)
-    # The query first, and all the rest of it: a password there may hold a bare @ or &.
+    # The rest of a query is hidden first, because a password there may hold a bare @ or &.
     text = re.sub(r"(?is)([?&][\w-]*(?:password|secret|key|token|signature)=).*", r"\1***", text)
     return re.sub(r"(?s)(?<=://).*@", "***@", text)
 
 
 def arguments_to_show(arguments: Iterable[object]) -> list[str]:
-    """Also hides a secret that follows its option, and one that is given as NAME=VALUE."""
+    """Hide passwords, a secret that follows its option, and one given as NAME=VALUE."""
     shown, previous = [], ""
     for argument in map(str, arguments):
-        # After a flag such as --use-token comes another option, or the tests.
+        # A flag such as --use-token has no value, so an option or a test's path follows it.
         is_value = not (argument.startswith("-") or os.path.exists(argument.partition("::")[0]))
         if is_value and re.fullmatch(f"(?i)--{_SECRET_NAME}", previous):
             shown.append("***")

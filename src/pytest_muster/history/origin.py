@@ -13,8 +13,8 @@ import psutil
 
 from pytest_muster.history.records import Process, Run
 
-# Named one by one, because CI systems put tokens in variables with the same prefixes.
-# The first label's variable shows that the system is there.
+# The variables are named one by one, because CI systems put tokens under the same prefixes.
+# A system counts as present if its first variable is set.
 _CI_VARIABLES = {
     "github": {
         "build": "GITHUB_RUN_ID",
@@ -58,9 +58,9 @@ _CI_VARIABLES = {
 }
 # A start time is worked out from the boot time, which moves when the clock is corrected.
 _CLOCK_DRIFT = 2.0
-_GIT_WAIT = 30.0  # Long, since no answer reads as no commit, and then a resume is refused.
+_GIT_WAIT = 30.0  # This is long, because a timeout means no commit, and a refused resume.
 HEARTBEAT_EVERY = 15.0
-SILENT_FOR = 60.0  # after which a run of another host is taken to be dead
+SILENT_FOR = 60.0  # After this long without a heartbeat, another host's run counts as dead.
 
 
 def ci_labels() -> dict[str, str]:
@@ -80,7 +80,7 @@ def git_commit(root: Path, ref: str = "HEAD") -> str | None:
 
 
 def has_uncommitted_changes(root: Path) -> bool:
-    """In tracked files: a run's own reports and caches are often not ignored."""
+    """Only tracked files count, because a run's own reports and caches are often not ignored."""
     return bool(_git(root, "--no-optional-locks", "status", "--porcelain", "-uno"))
 
 
@@ -108,7 +108,7 @@ def state_of(run: Run) -> Literal["finished", "running", "unfinished"]:
 def _is_alive(run: Run) -> bool:
     process = run.process
     if process.host != socket.gethostname():
-        # A file has no heartbeats: it follows its preempted job to a new node, maybe at once.
+        # A run in a file has no heartbeat, so a preempted job can resume it at once elsewhere.
         return run.heartbeat is not None and time.time() - run.heartbeat < SILENT_FOR
     try:
         found = psutil.Process(process.pid)

@@ -257,7 +257,7 @@ class History:
         return self._commits[root]
 
     def _is_flush_due(self, wait: bool) -> bool:
-        """On a server a heartbeat is also due, because other hosts judge by it who is alive."""
+        """A server also gets heartbeats, which tell other hosts that this run is alive."""
         has_heartbeat = self._uid is not None and isinstance(self._location, Server)
         since_flush, progress = monotonic() - self._flushed, self._progress()
         if has_heartbeat and since_flush >= origin.HEARTBEAT_EVERY:

@@ -8,7 +8,7 @@ from typing import Literal
 
 # `muster run --cases` gives a run these properties: its line of the file, and the job's id.
 CASE, JOB = "muster.case", "muster.job"
-# This property is a digest of the tests that waives, lists and opt-in markers have skipped or excused.
+# This property is a digest of the tests that waives, lists and opt-in markers skip or excuse.
 EXCUSED = "muster.excused"
 # On a cluster, this property of an attempt names the nodes that ran it.
 NODE = "muster.node"

@@ -1,4 +1,4 @@
-"""Which recorded run a new process carries on, and whether it may."""
+"""Chooses the recorded run to resume, and checks that it can be resumed."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ NEEDS_HISTORY = "--muster-resume needs the history, which is off"
 def choose(
     newest_first: Iterable[Run], tests: Sequence[str], prefix: str, properties: Mapping[str, str]
 ) -> Run | None:
-    """The last run of these tests if it is open, or else the last run of any, to be refused.
+    """Return the last run of these tests if it can be resumed, or else the last run if that can.
 
-    Runs of other stages, cases, jobs and shards may share the history, and are passed over.
+    A run of other tests is returned so that the caller can say why it is refused. Runs of other
+    stages, cases, jobs and shards may share the history, and are ignored.
     """
     last, selected = None, set(tests)
     for run in newest_first:
@@ -26,27 +27,27 @@ def choose(
         last = last or run
         if set(run.tests) == selected:
             if run.settings.properties.get(EXCUSED) != properties.get(EXCUSED):
-                return None  # its skips and excuses would stand in for real verdicts
-            last = run if _is_open(run) else last
+                return None  # Its waived results would take the place of real verdicts.
+            last = run if _is_resumable(run) else last
             break
-    return last if last and _is_open(last) else None
+    return last if last and _is_resumable(last) else None
 
 
 def _is_another(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     if any(one.get(name) != other.get(name) for name in (CASE, JOB)):
         return True
-    # A split into another number of shards is a changed selection, not a neighbour.
+    # A split into another number of shards is a changed selection, not another shard.
     a, b = (properties.get("muster.shard", "/").split("/") for properties in (one, other))
     return a != b and a[1] == b[1]
 
 
-def _is_open(run: Run) -> bool:
-    """A job's finished cases stay open, since the job's report needs their verdicts."""
+def _is_resumable(run: Run) -> bool:
+    """A job's finished cases can be resumed too, since the job's report needs their verdicts."""
     return state_of(run) == "unfinished" or (run.finished and JOB in run.settings.properties)
 
 
 def why_not_resumable(run: Run, tests: Sequence[str], root: Path) -> str | None:
-    """Why `run` cannot be finished with `tests`, in any order, or None if it can."""
+    """Say why `run` cannot be finished with `tests`, in any order, or return None."""
     return what_changed(f"run {run.id}", run.commit, run.tests, tests, root)
 
 

@@ -1,11 +1,11 @@
-"""An attempt's details and output are one text each, with a heading above each of their parts."""
+"""An attempt's details and output are one text each, with a heading above each section."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
 
-# Only titles that pytest and muster give, since tests print lines of dashes too.
+# This matches only pytest's and muster's titles, since tests print lines of dashes too.
 _HEADING = re.compile(
     r"(?m)^-+ ((?:Captured|stacks|last output|failure of|Then,)\b.{0,200}?) -+$\n?"
 )
@@ -16,7 +16,7 @@ def joined(sections: Iterable[tuple[str, str]]) -> str:
 
 
 def split(text: str) -> list[tuple[str, str]]:
-    """Each part's title and text. What comes before the first heading has no title."""
+    """Return each section's title and text. What comes before the first heading has no title."""
     pieces = ["", *_HEADING.split(text)]
     parts = zip(pieces[::2], pieces[1::2], strict=True)
     return [(title, body.rstrip("\n")) for title, body in parts if body.strip()]

@@ -1,1 +1,1 @@
-"""Figures that tests record, on their way to the history and back."""
+"""The numbers that tests record: checking them, storing them and showing their trends."""

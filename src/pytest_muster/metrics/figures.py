@@ -7,7 +7,7 @@ import math
 import numbers
 import socket
 from collections.abc import Mapping
-from time import time  # the real one, whatever a test puts in its place
+from time import time  # This stays real when a test patches `time.time`.
 from typing import Any
 
 from pytest_muster.history.location import without_passwords
@@ -34,7 +34,7 @@ def _number(name: str, value: Any) -> float:
     __tracebackhide__ = True
     number = None
     if hasattr(value, "__float__") and not isinstance(value, str | bytes):
-        # An array of several elements refuses, each library with another exception.
+        # For an array of several elements, each library raises a different exception.
         with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
             number = float(value.item() if hasattr(value, "item") else value)
     if number is None:
@@ -45,7 +45,7 @@ def _number(name: str, value: Any) -> float:
 
 
 def _label(key: str, value: object) -> str | float | None:
-    """Only built-in types, since a report has to travel between processes."""
+    """Return a built-in type, because a report is sent between processes."""
     __tracebackhide__ = True
     if value is None or isinstance(value, bool):
         return value
@@ -62,4 +62,4 @@ def _text(role: str, text: object) -> str:
         raise TypeError(f"a metric's {role} must be text, not {text!r:.80}")
     if len(text) > LONGEST_TEXT:
         raise ValueError(f"a metric's {role} has {len(text)} characters, of {LONGEST_TEXT} allowed")
-    return "".join(text)  # a plain str, also of a subclass such as an enum
+    return "".join(text)  # This turns a subclass, such as an enum, into a plain str.

@@ -12,30 +12,30 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
 
-from pytest_muster.history.export import as_text
+from pytest_muster.history.export import spreadsheet_text
 from pytest_muster.history.records import Metric
 from pytest_muster.util.sizes import format_size
 
 TREND_COLUMNS = ("latest", "change", "lowest", "highest", "count", "trend", "metric")
 _CSV_COLUMNS = ("recorded", "name", "value", "unit", "test", "rank", "commit", "host", "ci")
 _BARS = "▁▂▃▄▅▆▇█"
-# What a spreadsheet would turn into a number, a date, a time or a truth value.
+# A spreadsheet would turn such text into a number, a date, a time or a truth value.
 _NOT_KEPT_AS_TYPED = re.compile(r"(?i)[\s(.$]*\d[\d\s.,:/%e)+-]*|true|false")
 
 
-def trend_rows(figures: Sequence[Metric], length: int) -> list[tuple[object, ...]]:
-    """A row for each series, about its last `length` values."""
+def trend_rows(metrics: Sequence[Metric], length: int) -> list[tuple[object, ...]]:
+    """Make a row for each series, about its last `length` values."""
     rows: list[tuple[object, ...]] = []
-    for (title, unit), series in sorted(_series(figures).items()):
+    for (title, unit), series in sorted(_series(metrics).items()):
         last = [each.value for each in series[-length:]]
         latest, low, high = (_amount(value, unit) for value in (last[-1], min(last), max(last)))
         rows.append((latest, _change(last), low, high, len(last), _bars(last), title))
     return rows
 
 
-def recent_trends(figures: Sequence[Metric], length: int, most: int) -> list[dict[str, Any]]:
-    """The `most` series that were last added to, each with its last `length` values."""
-    newest = sorted(_series(figures).items(), key=lambda item: -item[1][-1].recorded)[:most]
+def recent_trends(metrics: Sequence[Metric], length: int, most: int) -> list[dict[str, Any]]:
+    """Return the `most` series that were last added to, each with its last `length` values."""
+    newest = sorted(_series(metrics).items(), key=lambda item: -item[1][-1].recorded)[:most]
     return [
         {
             "title": title,
@@ -48,9 +48,9 @@ def recent_trends(figures: Sequence[Metric], length: int, most: int) -> list[dic
     ]
 
 
-def _series(figures: Sequence[Metric]) -> dict[tuple[str, str], list[Metric]]:
+def _series(metrics: Sequence[Metric]) -> dict[tuple[str, str], list[Metric]]:
     series: dict[tuple[str, str], list[Metric]] = defaultdict(list)
-    for each in figures:
+    for each in metrics:
         series[_title(each), each.unit].append(each)
     return series
 
@@ -66,13 +66,13 @@ def _amount(value: float, unit: str) -> str:
 
 
 def _change(values: Sequence[float]) -> str:
-    """Of the latest value, from the median of those before it."""
+    """Compare the latest value with the median of those before it."""
     usual = statistics.median(values[:-1] or [0])
     return f"{(values[-1] - usual) / abs(usual):+.1%}" if usual else "-"
 
 
 def _bars(values: Sequence[float]) -> str:
-    low, high = min(values) / 2, max(values) / 2  # halved, so that no difference overflows
+    low, high = min(values) / 2, max(values) / 2  # Halving keeps differences from overflowing.
     heights = ((value / 2 - low) / ((high - low) or 1) for value in values)
     return "".join(_BARS[round(height * (len(_BARS) - 1))] for height in heights)
 
@@ -94,12 +94,12 @@ def as_item(metric: Metric) -> dict[str, Any]:
     }
 
 
-def csv_file(figures: Sequence[Metric]) -> bytes:
-    labels = sorted({key for each in figures for key in each.labels})
+def csv_file(metrics: Sequence[Metric]) -> bytes:
+    labels = sorted({key for each in metrics for key in each.labels})
     table = io.StringIO()
     writer = csv.writer(table)
     writer.writerow(map(_cell, [*_CSV_COLUMNS, *(f"label.{key}" for key in labels)]))
-    for each in figures:
+    for each in metrics:
         item = as_item(each) | {"ci": json.dumps(each.ci, ensure_ascii=False) if each.ci else None}
         writer.writerow(map(_cell, [*map(item.get, _CSV_COLUMNS), *map(each.labels.get, labels)]))
     return table.getvalue().encode("utf-8", "backslashreplace")
@@ -108,4 +108,4 @@ def csv_file(figures: Sequence[Metric]) -> bytes:
 def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
-    return f"'{value}" if _NOT_KEPT_AS_TYPED.fullmatch(value) else as_text(value)
+    return f"'{value}" if _NOT_KEPT_AS_TYPED.fullmatch(value) else spreadsheet_text(value)

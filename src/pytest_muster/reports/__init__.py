@@ -1,1 +1,1 @@
-"""How a run is shown: on the terminal and in JUnit files."""
+"""How a run is shown: on the terminal, in JUnit files, as a page and as a trace."""

@@ -10,8 +10,8 @@ from pytest_muster.reports.breakdown import PYTESTS_OWN_TIME, Use, last_to_end, 
 from pytest_muster.reports.timeline import Timeline
 from pytest_muster.util.sizes import format_size
 
-# Shares of the run. Under the second, it is the tests' own time that sets the run's length.
-_WORTH_ADVICE, _LIMITING = 0.05, 0.2
+_WORTH_ADVICE = 0.05  # as a share of the run
+_LIMITING = 0.2  # If no loss has this share, the tests' own time sets the run's length.
 _MOST_ADVICE = 4
 _TESTS_NAMED = 3
 _LABELS: dict[Use, str] = {
@@ -44,7 +44,7 @@ class Advice(NamedTuple):
 
 
 def advise(run: Run, timeline: Timeline) -> tuple[list[Share], list[Advice]]:
-    """Where the time went, and the advice, of which the first names the limit."""
+    """Return where the time went, and the advice. The first advice names the main limit."""
     seconds = shares_of(timeline, finished=run.finished)
     shares = [Share(use, label, seconds[use]) for use, label in _LABELS.items() if use in seconds]
     if not timeline.bars:
@@ -73,6 +73,8 @@ _Text = tuple[str, str, list[tuple[str, str]]]
 
 
 class _Adviser:
+    """Has a method for each use of time, which gives a fact, a change and the tests concerned."""
+
     def __init__(self, run: Run, timeline: Timeline) -> None:
         self._run = run
         self._segments, self._last_segment = timeline.segments, timeline.last_segment
@@ -92,12 +94,12 @@ class _Adviser:
     def _most(
         self, measure: Callable[[Attempt], float], show: Callable[[float], str] = format_duration
     ) -> list[tuple[str, str]]:
-        figures: dict[str, float] = {}
+        values: dict[str, float] = {}
         for attempt in self._attempts:
-            if (figure := measure(attempt)) > figures.get(attempt.test, 0):
-                figures[attempt.test] = figure
-        tests = sorted(figures, key=lambda test: -figures[test])[:_TESTS_NAMED]
-        return [(test, show(figures[test])) for test in tests]
+            if (value := measure(attempt)) > values.get(attempt.test, 0):
+                values[attempt.test] = value
+        tests = sorted(values, key=lambda test: -values[test])[:_TESTS_NAMED]
+        return [(test, show(values[test])) for test in tests]
 
     def _tests(self) -> _Text:
         return (

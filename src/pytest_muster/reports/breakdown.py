@@ -1,4 +1,7 @@
-"""Where a run's time went. A second in which a quarter of the slots stood idle counts a quarter."""
+"""Works out where a run's time went.
+
+Time is weighted by slots: if 2 of 8 slots are idle for 4 s, that counts as 1 s idle.
+"""
 
 from __future__ import annotations
 
@@ -23,18 +26,17 @@ _MUCH_LONGER = 1.5
 
 
 def shares_of(timeline: Timeline, *, finished: bool) -> Shares:
-    """Seconds for each use. They add up to the run's length."""
+    """Return the seconds for each use. They add up to the run's length."""
     shares: Shares = defaultdict(float)
     for segment in timeline.segments:
-        for use, seconds in _uses(
-            segment, is_whole=finished and segment.start >= timeline.last_segment.start
-        ):
+        is_complete = finished and segment.start >= timeline.last_segment.start
+        for use, seconds in _uses(segment, is_complete=is_complete):
             shares[use] += seconds
     return {use: seconds for use, seconds in shares.items() if seconds > 0}
 
 
 def last_to_end(bars: Sequence[Bar]) -> Bar:
-    """Retries come after all else, and are another matter."""
+    """Retries are left out, because they always run last and have a share of their own."""
     return max(_first_attempts(bars) or bars, key=lambda bar: bar.end)
 
 
@@ -42,16 +44,16 @@ def _first_attempts(bars: Sequence[Bar]) -> list[Bar]:
     return [bar for bar in bars if bar.attempt.number == 1]
 
 
-def _uses(segment: SegmentLayout, *, is_whole: bool) -> Iterable[tuple[Use, float]]:
+def _uses(segment: SegmentLayout, *, is_complete: bool) -> Iterable[tuple[Use, float]]:
     if not segment.bars:
         yield "start-up", segment.collected - segment.start
-        yield "shutdown" if is_whole else "unrecorded", segment.end - segment.collected
+        yield "shutdown" if is_complete else "unrecorded", segment.end - segment.collected
         return
     slots, first, end = _slots(segment), segment.bars[0].start, max(bar.end for bar in segment.bars)
     yield "start-up", first - segment.start
-    yield "shutdown" if is_whole else "unrecorded", segment.end - end
+    yield "shutdown" if is_complete else "unrecorded", segment.end - end
 
-    # Three stretches: while tests waited to start, while the last of them ended, and the retries.
+    # The three spans are: while tests wait to start, while the last ones end, and the retries.
     firsts = _first_attempts(segment.bars)
     all_started = firsts[-1].start if firsts else first
     all_ended = last_to_end(firsts).end if firsts else first
@@ -67,24 +69,24 @@ def _uses(segment: SegmentLayout, *, is_whole: bool) -> Iterable[tuple[Use, floa
     if not firsts:
         return
     last = last_to_end(firsts)
-    if is_whole and last.end - last.start >= _NEARLY_ALL * (all_ended - first):
-        yield "longest", waiting + trailing  # no other change would have shortened the run
+    if is_complete and last.end - last.start >= _NEARLY_ALL * (all_ended - first):
+        yield "longest", waiting + trailing  # Only this test could shorten the run.
         return
 
     idle, busy = _slot_time(segment.usage, first, all_started, slots)
     causes: Shares = {reason: idle[reason] for reason in _SHORTAGES}
-    if is_whole:  # or else the slots may have been held by tests that left no record
+    if is_complete:  # In a killed run, tests that left no record may have held the slots.
         causes["between"] = max(0, busy - works[0])
     scale = min(1, waiting / (sum(causes.values()) or 1))
     causes = {use: seconds * scale for use, seconds in causes.items()}
-    causes["idle" if is_whole else "unrecorded"] = waiting - sum(causes.values())
+    causes["idle" if is_complete else "unrecorded"] = waiting - sum(causes.values())
     yield from causes.items()
-    if shortage := _what_held_back(last, segment, slots):
+    if shortage := _shortage_before(last, segment, slots):
         yield shortage, trailing
     elif waiting > trailing and not _is_much_longer(last, firsts):
-        yield max(causes, key=causes.__getitem__), trailing  # it ran as the others did
+        yield max(causes, key=causes.__getitem__), trailing  # The last test was typical.
     else:
-        yield "longest" if is_whole else "unrecorded", trailing
+        yield "longest" if is_complete else "unrecorded", trailing
 
 
 def _is_much_longer(bar: Bar, bars: Sequence[Bar]) -> bool:
@@ -93,16 +95,12 @@ def _is_much_longer(bar: Bar, bars: Sequence[Bar]) -> bool:
 
 
 def _slots(segment: SegmentLayout) -> float:
-    """A cluster has as many as its nodes had on average."""
-    if any(period.node for period in segment.usage):
-        seconds = max(period.ended for period in segment.usage) - min(
-            x.started for x in segment.usage
-        )
+    """A cluster counts as many slots as its nodes had on average."""
+    usage = segment.usage
+    if any(period.node for period in usage):
+        seconds = max(each.ended for each in usage) - min(each.started for each in usage)
         if seconds > 0:
-            return max(
-                1,
-                sum(period.busy + sum(period.idle.values()) for period in segment.usage) / seconds,
-            )
+            return max(1, sum(each.busy + sum(each.idle.values()) for each in usage) / seconds)
     return max(1, segment.slots)
 
 
@@ -119,7 +117,7 @@ def _work(bars: Sequence[Bar], start: float, end: float, slots: float) -> float:
 def _slot_time(
     usage: Sequence[UsagePeriod], start: float, end: float, slots: float
 ) -> tuple[dict[str, float], float]:
-    """The idle time for each shortage between these moments, and the busy time."""
+    """Return the idle time for each shortage between these moments, and the busy time."""
     idle: dict[str, float] = defaultdict(float)
     busy = 0.0
     for period in usage:
@@ -131,7 +129,7 @@ def _slot_time(
     return idle, busy
 
 
-def _what_held_back(bar: Bar, segment: SegmentLayout, slots: float) -> Use | None:
+def _shortage_before(bar: Bar, segment: SegmentLayout, slots: float) -> Use | None:
     """A test that ends last because it had to wait is not at fault for its length."""
     idle, _ = _slot_time(segment.usage, bar.start - _JUST_BEFORE, bar.start, slots)
     reason = max(_SHORTAGES, key=lambda reason: idle[reason])

@@ -30,7 +30,7 @@ class Lane(NamedTuple):
 
 @dataclass
 class SegmentLayout:
-    """One sitting."""
+    """One segment of a run, in the timeline's time."""
 
     start: float
     collected: float
@@ -58,14 +58,12 @@ class Timeline:
 
     @property
     def last_segment(self) -> SegmentLayout:
-        """That ran a test, if any did: a resumed job also goes through its finished cases."""
-        return next(
-            (segment for segment in reversed(self.segments) if segment.bars), self.segments[-1]
-        )
+        """Prefer one that ran a test, because a resumed job also reopens its finished cases."""
+        return next((each for each in reversed(self.segments) if each.bars), self.segments[-1])
 
     @property
     def nodes(self) -> dict[str, list[UsagePeriod]]:
-        """Each node that has a lane or a reading, with its loads."""
+        """Map each node that has a lane or a sample to its usage."""
         usage: dict[str, list[UsagePeriod]] = {lane.node: [] for lane in self.lanes}
         for period in chain.from_iterable(segment.usage for segment in self.segments):
             usage.setdefault(period.node, []).append(period)
@@ -73,7 +71,7 @@ class Timeline:
 
 
 def natural_key(name: str) -> list[tuple[int, str]]:
-    """A key that puts gw2 before gw10."""
+    """Return a sort key that puts gw2 before gw10."""
     pieces = re.split("([0-9]+)", name)
     return [(len(piece) * (place % 2), piece) for place, piece in enumerate(pieces)]
 
@@ -93,7 +91,7 @@ def timeline_of(run: Run) -> Timeline:
         shift, first = start - segment.began, segment.collected
         bars = []
         for attempt in sorted(own_attempts, key=lambda attempt: attempt.started):
-            began = max(attempt.started, first) + shift  # a node's clock may be behind
+            began = max(attempt.started, first) + shift  # A node's clock may be behind.
             bars.append(Bar(attempt, began, began + max(attempt.duration, 0)))
         shifted = [
             replace(period, started=max(period.started, first) + shift, ended=period.ended + shift)
@@ -104,9 +102,7 @@ def timeline_of(run: Run) -> Timeline:
             ends.append(run.ended + shift)
         layouts.append(SegmentLayout(start, first + shift, max(ends), segment.slots, bars, shifted))
         start, last = max(ends), max(ends) - shift
-    return Timeline(
-        layouts, _assign_lanes([bar for layout in layouts for bar in layout.bars]), last
-    )
+    return Timeline(layouts, _assign_lanes([bar for each in layouts for bar in each.bars]), last)
 
 
 def nodes_of(attempt: Attempt) -> list[str]:
@@ -114,7 +110,7 @@ def nodes_of(attempt: Attempt) -> list[str]:
 
 
 class _LaneBuilder:
-    """A lane while it is being filled."""
+    """Owns one lane's bars while other gangs' ranks are fitted between them."""
 
     def __init__(self, node: str, worker: str, bars: Sequence[Bar] = ()) -> None:
         self.lane = Lane(node, worker)
@@ -126,7 +122,7 @@ class _LaneBuilder:
         self._ends = [bar.end for bar in bars]
 
     def take_if_free(self, bar: Bar) -> bool:
-        """Bars are offered in the order of their starts."""
+        """Bars must be offered in the order of their starts."""
         following = bisect_right(self._ends, bar.start)
         is_needed = following < len(self._ends) and self.bars[following].start < bar.end
         if is_needed or bar.start < self._taken_until:
@@ -137,35 +133,37 @@ class _LaneBuilder:
 
 
 def _assign_lanes(bars: Sequence[Bar]) -> list[Lane]:
-    """A gang has one worker's name, so its other ranks go in lanes that are free meanwhile."""
+    """A gang has one worker's name, so its other ranks take lanes that are free then."""
     own: dict[tuple[str, str], list[Bar]] = defaultdict(list)
     for bar in bars:
         own[nodes_of(bar.attempt)[0], bar.attempt.worker].append(bar)
-    tracks: dict[str, list[_LaneBuilder]] = defaultdict(list)
-    homes = {}
+    builders: dict[str, list[_LaneBuilder]] = defaultdict(list)
+    own_lanes = {}
     for node, worker in sorted(own, key=lambda key: natural_key(key[1])):
-        homes[node, worker] = len(tracks[node])
-        tracks[node].append(_LaneBuilder(node, worker, own[node, worker]))
+        own_lanes[node, worker] = len(builders[node])
+        builders[node].append(_LaneBuilder(node, worker, own[node, worker]))
     places: dict[int, list[_LaneBuilder]] = {}
     for bar in (bar for bar in bars if bar.attempt.ranks > 1):
         nodes, ranks = nodes_of(bar.attempt), min(bar.attempt.ranks, _MOST_RANKS)
-        home = homes[nodes[0], bar.attempt.worker]
+        own_lane = own_lanes[nodes[0], bar.attempt.worker]
         places[id(bar)] = taken = []
         # How the ranks were spread over nodes is not recorded.
         for number, node in enumerate(nodes):
             wanted = len(range(number, ranks, len(nodes))) - (number == 0)
-            nearest = home + 1 if number == 0 else 0
-            offered = chain(tracks[node][nearest:], reversed(tracks[node][: max(nearest - 1, 0)]))
+            nearest = own_lane + 1 if number == 0 else 0
+            offered = chain(
+                builders[node][nearest:], reversed(builders[node][: max(nearest - 1, 0)])
+            )
             for _ in range(wanted):
-                track = next((each for each in offered if each.take_if_free(bar)), None)
-                if track is None:
-                    tracks[node].append(track := _LaneBuilder(node, ""))
-                    track.take_if_free(bar)
-                taken.append(track)
-    ordered = [track for node in sorted(tracks, key=natural_key) for track in tracks[node]]
-    numbers = {track: number for number, track in enumerate(ordered)}
-    for (node, worker), place in homes.items():
-        number = numbers[tracks[node][place]]
+                builder = next((each for each in offered if each.take_if_free(bar)), None)
+                if builder is None:
+                    builders[node].append(builder := _LaneBuilder(node, ""))
+                    builder.take_if_free(bar)
+                taken.append(builder)
+    ordered = [builder for node in sorted(builders, key=natural_key) for builder in builders[node]]
+    numbers = {builder: number for number, builder in enumerate(ordered)}
+    for (node, worker), place in own_lanes.items():
+        number = numbers[builders[node][place]]
         for bar in own[node, worker]:
-            bar.lanes = [number, *(numbers[track] for track in places.get(id(bar), ()))]
-    return [track.lane for track in ordered]
+            bar.lanes = [number, *(numbers[builder] for builder in places.get(id(bar), ()))]
+    return [builder.lane for builder in ordered]

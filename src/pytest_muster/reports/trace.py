@@ -23,11 +23,11 @@ def write_trace(run: Run, path: Path) -> None:
 
 
 def _events(run: Run) -> Iterator[Event]:
-    """A process for the controller and for each node, and a thread for each lane."""
+    """The controller and each node become a process, and each lane becomes a thread."""
     timeline = timeline_of(run)
     nodes = timeline.nodes
     pids = {node: pid for pid, node in enumerate(nodes, 2)}
-    # Ids are the system's as far as Perfetto knows, so a thread must not share one with a process.
+    # Perfetto treats the ids as the system's, so a thread must not share one with a process.
     threads = [
         {"pid": pids[lane.node], "tid": tid}
         for tid, lane in enumerate(timeline.lanes, len(pids) + 2)

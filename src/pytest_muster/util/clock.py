@@ -1,4 +1,4 @@
-"""The clock for deadlines. Suites freeze `time.monotonic`, under every name that it has."""
+"""The clock for time limits. Unlike `time.monotonic`, a suite's tests cannot freeze it."""
 
 import functools
 import time

@@ -1,4 +1,4 @@
-"""Reads the users' lists and tables, within limits, and says where one is wrong."""
+"""Reads users' text and JSON files within limits, and writes files atomically."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ MAX_LIST_BYTES = 16 * MIB
 
 
 class FileError(ValueError):
+    """A user's file cannot be used. The text names the file, the line if known, and the cause."""
+
     def __init__(self, file: Path, line: int | None, cause: str) -> None:
         super().__init__(f"{file}:{line}: {cause}" if line else f"{file}: {cause}")
 
 
 def read_text(file: Path, max_bytes: int = MAX_LIST_BYTES) -> str:
-    """The file's text, with every kind of line ending turned into a newline."""
+    """Return the file's text, with every kind of line ending turned into a newline."""
     try:
         with file.open("rb") as stream:
             data = stream.read(max_bytes + 1)
@@ -55,7 +57,7 @@ def parse_json_object(file: Path, text: str) -> dict[str, Any]:
 
 
 def key_lines(text: str) -> dict[str, int]:
-    """The line of each key in valid JSON, which the `json` module does not keep."""
+    """Find the line of each key in valid JSON, which the `json` module does not keep."""
     return {
         json.loads(string[1]): number
         for number, line in enumerate(text.split("\n"), 1)
@@ -66,6 +68,7 @@ def key_lines(text: str) -> dict[str, int]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """The file appears only when the block succeeds, so no reader sees half of it."""
     if path.exists() and not path.is_file():
         # A pipe or a device must be written to, not replaced.
         with path.open("wb") as stream:
@@ -73,10 +76,10 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".muster-{os.urandom(8).hex()}.tmp")
+    temporary = path.with_name(f".muster-{os.urandom(8).hex()}.tmp")
     try:
-        with draft.open("xb") as stream:
+        with temporary.open("xb") as stream:
             yield stream
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

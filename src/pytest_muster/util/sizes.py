@@ -13,7 +13,7 @@ _LONGEST_TEXT = 64
 
 
 def parse_size(value: str | int | float) -> int:
-    """Bytes in `value`. kB, MB and GB are decimal; KiB, MiB, GiB and bare k, m, g are binary."""
+    """Return bytes. kB, MB and GB are decimal; KiB, MiB, GiB and bare k, m, g are binary."""
     if isinstance(value, str):
         text = value.strip().lower()
         if len(text) <= _LONGEST_TEXT and (match := _SIZE.fullmatch(text)):
@@ -28,7 +28,7 @@ def parse_size(value: str | int | float) -> int:
 
 
 def format_size(size: float) -> str:
-    """`size` in the largest binary unit that it fills, to one decimal: `1.5 GiB`."""
+    """Show `size` in the largest binary unit that it fills, to one decimal: `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
         if abs(round(size, 1)) < 1024 or unit == "PiB":
             break

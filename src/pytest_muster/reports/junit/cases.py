@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement
 from pytest_muster.history.records import FAILURES, Attempt, Cause
 from pytest_muster.history.summary import is_flaky
 
-# The worst first.
+# The worst comes first.
 Verdict = Literal["failed", "error", "not_run", "passed", "xfailed", "skipped"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 NOT_RUN = "muster.not-run"
@@ -29,12 +29,12 @@ _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 
 
 def xml_text(text: str) -> str:
-    """`text` with what XML cannot hold spelled out, in pytest's notation."""
+    """Escape what XML cannot hold, in pytest's notation."""
     return _NOT_XML.sub(lambda found: f"#x{ord(found[0]):02X}", text)
 
 
 def new_case(test: str, seconds: float = 0.0) -> Element:
-    """A case for a test id, under the classname and name that pytest gives it."""
+    """Make a case for a test id, under the classname and name that pytest gives it."""
     file, _, rest = test.partition("::")
     address, bracket, parameters = rest.partition("[")
     module = file.replace("/", ".").removesuffix(".py")
@@ -44,14 +44,14 @@ def new_case(test: str, seconds: float = 0.0) -> Element:
 
 
 def own_case(name: str, verdict: Element, seconds: float = 0.0) -> Element:
-    """A case for what happened to no single test."""
+    """Make a case for a result that belongs to no test."""
     case = Element("testcase", classname=OWN_CLASS, name=xml_text(name), time=f"{seconds:.3f}")
     case.append(verdict)
     return case
 
 
 def is_of_module(case: Element) -> bool:
-    """Whether pytest wrote it for a module that skipped itself, or could not be collected."""
+    """Say if pytest wrote it for a module that skipped itself, or could not be collected."""
     return any(child.get("message") in _COLLECTION_MESSAGES for child in case)
 
 
@@ -66,7 +66,7 @@ def not_run(reason: str) -> Element:
 
 
 def case_of(attempt: Attempt, test: str) -> Element:
-    """The case whose verdict `attempt` gives, reported under the id `test`."""
+    """Make the case whose verdict `attempt` gives, reported under the id `test`."""
     case = new_case(test, attempt.duration)
     for name, value in attempt.properties:
         add_property(case, name, value)
@@ -123,7 +123,7 @@ def _as_attempt(earlier: Element) -> Attempt:
 
 
 def as_earlier_attempts(case: Element) -> list[Element]:
-    """All the failed attempts that `case` tells of, for the case that supersedes it."""
+    """Return all the failed attempts in `case`, for the case that supersedes it."""
     attempts = [child for child in case if child.tag in _EARLIER_KINDS]
     output = [child for child in case if child.tag in _OUTPUT_TAGS]
     for failure in (child for child in case if child.tag in ("failure", "error")):

@@ -25,7 +25,7 @@ Place = tuple[Suite, int]
 @dataclass(frozen=True)
 class Merged:
     counts: dict[str, int]  # by verdict
-    problems: list[str]  # why the result may not be the whole story
+    problems: list[str]  # why the result may be incomplete
 
 
 def merge_reports(files: Sequence[Path], output: Path, *, retry: bool = False) -> Merged:
@@ -40,12 +40,14 @@ def merge_reports(files: Sequence[Path], output: Path, *, retry: bool = False) -
 
 
 class _Merger:
+    """Owns the suites read so far, and knows where each test's case is, for retries."""
+
     def __init__(self, retry: bool) -> None:
         self.suites: list[Suite] = []
         self.shards: dict[Suite, shards.ShardInfo] = {}
         self.problems: list[str] = []
         self._retry = retry
-        # Of earlier files only: two cases of one file are two tests, even under one name.
+        # This covers only earlier files, since two cases in one file are two tests.
         self._places: dict[Key, list[Place]] = defaultdict(list)
         self._first_suites: dict[shards.ShardInfo, Suite] = {}
 
@@ -71,7 +73,7 @@ class _Merger:
         added: list[Place] = []
         for suite in suites:
             # A shard that was run again is still one shard.
-            home = (
+            target = (
                 self._first_suites.get(self.shards[suite], suite) if suite in self.shards else suite
             )
             cases, suite.cases, moved = suite.cases, [], 0
@@ -82,16 +84,16 @@ class _Merger:
                 if place := next(free, None):
                     taken.add(place)
                     owner, position = place
-                    moved += owner is not home and verdict(case) != "not_run"
+                    moved += owner is not target and verdict(case) != "not_run"
                     owner.cases[position] = _supersede(owner.cases[position], case)
                 else:
-                    added.append((home, len(home.cases)))
-                    home.cases.append(case)
-            if home is not suite:
-                home.extras += suite.extras
+                    added.append((target, len(target.cases)))
+                    target.cases.append(case)
+            if target is not suite:
+                target.extras += suite.extras
             elif not suite.is_empty() or not cases:
                 self.suites.append(suite)
-            if suite in self.shards and home is suite:
+            if suite in self.shards and target is suite:
                 shards.note_moved(suite, moved)
         for suite, position in added:
             self._places[suite.key(suite.cases[position])].append((suite, position))
@@ -100,7 +102,7 @@ class _Merger:
                 self._first_suites.setdefault(self.shards[suite], suite)
 
     def _earlier_places(self, suite: Suite, key: Key) -> Iterator[Place]:
-        """Worst verdict first: of several tests with one name, that is the one that was retried."""
+        """The worst comes first: of several tests with one name, that one was retried."""
         places = [p for p in self._places.get(key, ()) if not self._are_siblings(suite, p[0])]
         return iter(sorted(places, key=lambda p: VERDICTS.index(verdict(p[0].cases[p[1]]))))
 

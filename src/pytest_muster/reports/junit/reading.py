@@ -27,7 +27,7 @@ _STATUS_WORDS = {
         "skip", "skipped", "notrun", "disabled", "suppressed", "filtered", "ignored", "pending",
     },
 }  # fmt: skip
-# CTest fails its run for these, yet writes them as skips.
+# CTest fails its run for these messages, yet writes them as skips.
 _COULD_NOT_START = (
     "Unable to find executable",
     "Required Files Missing",
@@ -49,7 +49,7 @@ def read_report(path: Path) -> list[Suite]:
     except expat.ExpatError as error:
         cause = expat.ErrorString(error.code)
         raise UnreadableError(f"{path}:{error.lineno}: not valid XML: {cause}") from None
-    except (ValueError, LookupError) as error:  # A limit, or an encoding that expat lacks.
+    except (ValueError, LookupError) as error:  # A limit was hit, or expat lacks the encoding.
         raise UnreadableError(f"{path}: {error}") from None
     if root.tag not in _SUITE_TAGS:
         raise UnreadableError(f"{path}: expected <testsuites> or <testsuite>, not <{root.tag}>")
@@ -57,7 +57,7 @@ def read_report(path: Path) -> list[Suite]:
 
 
 def _parse(path: Path) -> Element:
-    # expat itself, because ElementTree's parser reads on after a handler has refused something.
+    # This uses expat directly, because ElementTree's parser reads on after a handler has raised.
     parser, builder = expat.ParserCreate(namespace_separator=" "), TreeBuilder()
     depth = elements = 0
 
@@ -68,7 +68,7 @@ def _parse(path: Path) -> Element:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
         if elements > MAX_ELEMENTS:
             raise ValueError(f"it has more than {MAX_ELEMENTS:,} elements")
-        # Namespaces mean nothing to JUnit: tags lose theirs, and attributes that have one go.
+        # Namespaces mean nothing to JUnit: tags lose theirs, and attributes with one go.
         plain = {name: text for name, text in attributes.items() if " " not in name}
         builder.start(tag.rpartition(" ")[2], plain)
 
@@ -162,7 +162,8 @@ def _join_teardown_errors(suite: Suite) -> None:
 def _join_reruns(suite: Suite) -> None:
     """pytest-rerunfailures leaves a case without a result, like a pass, for each failed attempt.
 
-    Other runners give real tests one name. The suite's total tells which: it leaves reruns out.
+    Other runners give real tests one name. The suite's total tells the two apart, because it
+    leaves reruns out.
     """
     total = suite.attributes.get("tests", "")
     named = [case for case in suite.cases if case.get("name")]

@@ -26,10 +26,10 @@ from pytest_muster.reports.junit.suites import Suite
 
 
 def cases_of(run: Run) -> dict[str, Element]:
-    """One case for each test and each other error, by the id that reports show."""
+    """Make one case for each test and each other error, by the id that reports show."""
     ending = why_no_verdict(run)
     cases = {each.test: _case(each, ending) for each in summaries_of(run).values()}
-    # A green run has errors only from before it was resumed, and has overcome them.
+    # If the run passed, its errors date from before it was resumed and no longer apply.
     errors = [each for each in run.findings if each.kind in ERRORS and run.exit_code != 0]
     for error in errors:
         cases[error.title] = case = new_case(error.title)

@@ -1,4 +1,4 @@
-"""Checks that the shards of each run are all there, whole, and apart."""
+"""Checks that the shards of each run are all present and complete, and do not overlap."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pytest_muster.reports.junit.cases import OWN_CLASS, is_of_module, verdict
 from pytest_muster.reports.junit.suites import Key, Suite, name_of
 from pytest_muster.util.text import first_few
 
-# How many of a shard's tests a merge has filed with their earlier attempts, in other suites.
+# This property counts a shard's tests that a merge moved to the suites of their earlier attempts.
 MOVED = "muster.shard.moved"
 
 
@@ -32,7 +32,7 @@ Member = tuple[ShardInfo, Suite]
 
 
 def shard_of(suite: Suite) -> ShardInfo | None:
-    """The shard that `suite` claims to be, if any. A garbled claim is a ValueError."""
+    """Return the shard that `suite` says it is, if any. Malformed properties raise ValueError."""
     properties = dict(suite.properties)
     if "muster.shard" not in properties:
         return None
@@ -87,14 +87,14 @@ def check(members: Iterable[Member]) -> list[str]:
 
 
 def _runs(members: Iterable[Member]) -> dict[tuple[str, str], list[Member]]:
-    """By digest and stage. Stages may run the same tests, each under a prefix of its own."""
+    """Group by digest and stage. Stages may run the same tests, each under a prefix of its own."""
     by_prefix = defaultdict(list)
     for shard, suite in members:
         by_prefix[shard.digest, shard.prefix].append((shard, suite))
     runs: dict[tuple[str, str], list[Member]] = defaultdict(list)
     for (digest, prefix), run in by_prefix.items():
         shard = run[0][0]
-        # Or each shard has its own prefix, which ends in its number, as in H100-Nightly-2.
+        # Each shard may instead have its own prefix that ends in its number, as in H100-Nightly-2.
         if shard.count > 1 and all(other.index == shard.index for other, _ in run):
             prefix = re.sub(rf"(?<!\d)0*(?:{shard.index}|{shard.index - 1})(?=\D*$)", "*", prefix)
         runs[digest, prefix] += run
@@ -127,7 +127,7 @@ def _check_run(members: list[Member]) -> Iterator[str]:
 
 
 def _tests_with_verdicts(suite: Suite) -> list[Key]:
-    """Leaves out what pytest writes for a module, an interrupt or its own error, in any shard."""
+    """Leave out what pytest writes for a module, an interrupt or its own error, in any shard."""
     cases = (case for case in suite.cases if verdict(case) != "not_run" and not is_of_module(case))
     keys = (key for key in map(suite.key, cases) if key[0] != OWN_CLASS)
     return [key for key in keys if all(key) and key != ("pytest", "internal")]

@@ -14,7 +14,7 @@ from pytest_muster.util.files import atomic_write
 
 Key = tuple[str, str]
 
-# Other runners' totals, which would be stale.
+# These totals of other runners would be stale after a merge.
 _DROPPED = frozenset({"skips", "skip", "disabled", "assertions", "flakes", "passed", "failed"})
 
 
@@ -30,7 +30,7 @@ class Suite:
         return not (self.cases or self.properties or self.extras)
 
     def key(self, case: Element) -> Key:
-        """What the same test is known by in another report."""
+        """Return what identifies the same test in another report."""
         return case.get("classname", self.attributes.get("name", "")), case.get("name", "")
 
 
@@ -53,7 +53,7 @@ def write_report(suites: Sequence[Suite], path: Path) -> None:
 def write_error_report(
     path: Path, name: str, message: str, details: str = "", seconds: float = 0.0
 ) -> None:
-    """Write the report that a pytest which died did not: one case, `name`, with an error."""
+    """Write a report for a pytest that died: one case, `name`, with an error."""
     case = own_case(name, result("error", message, details), seconds)
     write_report([Suite({"name": "pytest"}, cases=[case])], path)
 
@@ -81,7 +81,7 @@ def _totals(suites: Sequence[Suite]) -> dict[str, str]:
 
 
 def seconds_of(case: Element) -> float:
-    """A time that makes no sense counts as none: it is no reason to lose a verdict."""
+    """A malformed time counts as zero, because it is no reason to lose a verdict."""
     text = case.get("time", "0")
     try:
         # Java runners write times in their locale: 1,234.5 or 0,25.

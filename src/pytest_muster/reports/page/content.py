@@ -12,6 +12,7 @@ from pytest_muster.history.origin import state_of
 from pytest_muster.history.records import (
     CASE,
     ERRORS,
+    FAILURES,
     LEAK,
     NODE,
     Attempt,
@@ -34,9 +35,9 @@ from pytest_muster.util.text import lines, one_line
 
 Json = dict[str, Any]
 
-# The worst first.
+# The worst comes first.
 STATUSES = ("failed", "error", "not run", "flaky", "passed", "xpassed", "xfailed", "skipped")
-MOST_TEXT = 20_000_000  # characters; more would make the page slow to open
+MOST_TEXT = 20_000_000  # More characters would make the page slow to open.
 _SHORT_MESSAGE = 120
 _MOST_TRENDS, _TREND_LENGTH = 2_000, 30
 _NO_ROOM = "The page has no room for this text. `muster report --junitxml FILE` writes it all."
@@ -55,7 +56,7 @@ def tally_of(run: Run) -> dict[str, int]:
 
 def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
     timeline, summaries, texts = timeline_of(run), summaries_of(run), _Texts()
-    places = {test: place for place, test in enumerate(summaries)}
+    indexes = {test: index for index, test in enumerate(summaries)}
     shares, advice = advise(run, timeline)
     return {
         "run": _about(run, timeline),
@@ -63,17 +64,17 @@ def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
         "tests": {
             "name": [one_line(each.test) for each in summaries.values()],
             "status": [STATUSES.index(status_of(each)) for each in summaries.values()],
-            "undecided": [places[test] for test, each in summaries.items() if not each.verdict],
+            "undecided": [indexes[test] for test, each in summaries.items() if not each.verdict],
         },
-        "attempts": _attempts(run, timeline, places, texts),
-        "texts": list(texts.places),
+        "attempts": _attempts(run, timeline, indexes, texts),
+        "texts": list(texts.indexes),
         "parts": [[each.start, each.collected, each.end] for each in timeline.segments],
         "lanes": [one_line(lane.worker) for lane in timeline.lanes],
         "nodes": [_node(name, usage, timeline) for name, usage in timeline.nodes.items()],
         "shares": [share._asdict() for share in shares],
         "advice": [
             {**share._asdict(), "fact": fact, "change": change}
-            | {"tests": [[places[test], figure] for test, figure in tests]}
+            | {"tests": [[indexes[test], value] for test, value in tests]}
             for share, fact, change, tests in advice
         ],
         "findings": [
@@ -90,7 +91,7 @@ def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
 
 def _about(run: Run, timeline: Timeline) -> Json:
     settings = run.settings
-    facts = {
+    about = {
         "Case": settings.properties.get(CASE),
         "Shard": settings.properties.get("muster.shard"),
         "Host": run.process.host,
@@ -110,15 +111,15 @@ def _about(run: Run, timeline: Timeline) -> Json:
         "ending": why_no_verdict(run),
         "exitCode": run.exit_code,
         "isExplained": exit_is_explained(run),
-        "facts": [[name, one_line(str(value))] for name, value in facts.items() if value],
+        "facts": [[name, one_line(str(value))] for name, value in about.items() if value],
     }
 
 
 class _Texts:
-    """Each distinct text once. The first is empty."""
+    """Holds each distinct text once, by its index. The first is empty."""
 
     def __init__(self) -> None:
-        self.places = {"": 0}
+        self.indexes = {"": 0}
         self._size = 0
 
     @property
@@ -126,17 +127,17 @@ class _Texts:
         return self._size > MOST_TEXT
 
     def add(self, text: str) -> int:
-        if text not in self.places:
-            self.places[text] = len(self.places)
+        if text not in self.indexes:
+            self.indexes[text] = len(self.indexes)
             self._size += len(text)
-        return self.places[text]
+        return self.indexes[text]
 
 
-def _attempts(run: Run, timeline: Timeline, places: dict[str, int], texts: _Texts) -> Json:
+def _attempts(run: Run, timeline: Timeline, indexes: dict[str, int], texts: _Texts) -> Json:
     attempts, placed = run.attempts, {id(bar.attempt): bar for bar in timeline.bars}
     bars = [placed.get(id(attempt)) for attempt in attempts]
     return {
-        "test": [places[each.test] for each in attempts],
+        "test": [indexes[each.test] for each in attempts],
         "status": [STATUSES.index(each.outcome) for each in attempts],
         "start": [round(bar.start, 5) if bar else None for bar in bars],
         "duration": [round(each.duration, 5) for each in attempts],
@@ -144,14 +145,14 @@ def _attempts(run: Run, timeline: Timeline, places: dict[str, int], texts: _Text
         "lanes": [bar.lanes if bar else [] for bar in bars],
         "memory": [each.memory for each in attempts],
         "gpuMemory": [max(each.gpu_memory or [0]) for each in attempts],
-        "rest": [_rest(each, texts) for each in attempts],
+        "rest": [_details(each, texts) for each in attempts],
     }
 
 
-def _rest(attempt: Attempt, texts: _Texts) -> Json | None:
-    """What a plain pass does not have. Numbers are places among the texts."""
+def _details(attempt: Attempt, texts: _Texts) -> Json | None:
+    """Return the fields that a plain pass lacks. Numbers are indexes into the texts."""
     message, parts = attempt.message, []
-    if attempt.outcome in ("failed", "error") and texts.is_full:
+    if attempt.outcome in FAILURES and texts.is_full:
         parts = [("", _NO_ROOM)]
     elif (attempt.details or attempt.output) and not texts.is_full:
         parts = sections.split(attempt.details)
@@ -180,7 +181,7 @@ def _node(name: str, usage: Sequence[UsagePeriod], timeline: Timeline) -> Json:
         charts.append(
             _chart("RAM", [(period, period.memory) for period in usage]) | {"isRam": True}
         )
-    lanes = [place for place, lane in enumerate(timeline.lanes) if lane.node == name]
+    lanes = [index for index, lane in enumerate(timeline.lanes) if lane.node == name]
     return {"name": one_line(name), "lanes": lanes, "charts": charts}
 
 

@@ -32,7 +32,7 @@ def page_path(config: pytest.Config) -> Path:
         path = base / os.path.expanduser(text)
         if os.path.isdir(path):
             raise ValueError("expected a file, and this is a folder")
-        if path.suffix == ".py":  # as from `--muster-html test_ops.py`
+        if path.suffix == ".py":  # `--muster-html test_ops.py` would overwrite the tests.
             raise ValueError("expected the file to write the page to, and this is Python's")
         if os.path.realpath(path) == os.path.realpath(str(history_location(config))):
             raise ValueError("this is the history; name another file")
@@ -42,6 +42,8 @@ def page_path(config: pytest.Config) -> Path:
 
 
 class Page:
+    """Owns the page's file: a placeholder while the run lasts, and the report when it ends."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._history: History = config.stash[keys.HISTORY]
@@ -52,7 +54,7 @@ class Page:
         if JOB in (properties := config.stash.get(SUITE_PROPERTIES, {})):
             self._cases = CaseList(named, properties[JOB], properties.get(CASE, ""))
             self._path = self._cases.page
-        # At once, or a run that is killed would leave the green page of the last one.
+        # Without a placeholder, a run that is killed would leave the last run's green page.
         try:
             if self._cases:
                 self._cases.set_result("still going, or killed", is_ok=False)
@@ -64,12 +66,12 @@ class Page:
             raise pytest.UsageError(message) from None
 
     def _is_stream(self) -> bool:
-        """Which can take only one page."""
+        """A pipe or a terminal can take only one page."""
         return self._path.is_fifo() or self._path.is_char_device()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
-        yield  # after the history has the run's end, and before the terminal's summary
+        yield  # The rest runs after the history has the run's end, and before the summary.
         if hasattr(self._config, "workerinput"):
             return
         run, metrics = self._history.kept_run()

@@ -9,7 +9,7 @@ const CAUSES = {
   unmet: "needs more than the machine has",
 };
 
-/** With pytest's "E" lines marked. It takes the focus, so that the keyboard can scroll it. */
+/** This marks pytest's "E" lines. The block takes the focus, so that the keyboard can scroll it. */
 function textBlock(text) {
   const pieces = text.split(/^(E {3}.*)$/m);
   const marked = pieces.map((piece, place) => (place % 2 ? element("mark", piece) : piece));

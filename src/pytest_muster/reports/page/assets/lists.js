@@ -34,7 +34,7 @@ function addList({ id, title, items, matches, view, frame, atFirst = 20 }) {
   return refresh;
 }
 
-/** Its body is made when it is first opened. */
+/** An entry's body is built when it is first opened. */
 function entry(status, name, message, body, open) {
   const summary = element(
     "summary",
@@ -54,7 +54,7 @@ function testEntry(test, howMany) {
   return entry(test.status, test.name, messageOf(test), () => testView(test), isOpen);
 }
 
-/** What belongs to no test has no status, so only the search can let it through. */
+/** A note belongs to no test and has no status, so only the search filters it. */
 const isFound = (text) => !filter.statuses.size && !filter.traits.size && hasWords(text);
 
 function addFindings(id, title, kind) {

@@ -1,4 +1,4 @@
-// The controls, and the first showing.
+// Sets up the controls, and draws the page for the first time.
 
 function refresh() {
   filter.words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);

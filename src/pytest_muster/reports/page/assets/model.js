@@ -52,7 +52,7 @@ const nodesOf = (attempt) => [...new Set(attempt.lanes.map((lane) => nodeOfLane[
 const workerOf = (attempt) => data.lanes[attempt?.lanes[0]] ?? "";
 const findings = (kind) => data.findings.filter((finding) => finding.kind === kind);
 
-/** For a test that passed in the end, why it failed before. */
+/** A test that passed in the end shows why it failed before. */
 function messageOf(test) {
   const told = test.attempts.findLast((attempt) => attempt.rest.message);
   return test.remark ?? texts[told?.rest.message ?? 0];

@@ -1,4 +1,4 @@
-// Each node's lanes and memory, on one axis of time. Canvases, since there may be 100,000 bars.
+// Draws each node's lanes and memory over time. It uses canvases, as there may be 100,000 bars.
 
 const NODES_OPEN = 4;
 const CHART_HEIGHT = 36;
@@ -195,7 +195,7 @@ function shortName(test, pen, room) {
   return `${name}…`;
 }
 
-/** Of the bars that pass the filter, a failure if one is in reach. */
+/** Among the nearby bars that pass the filter, this prefers a failure. */
 function nearestBar(lane, time, reach = Infinity) {
   const away = (bar) => Math.max(bar.start - time, time - bar.start - bar.duration, 0);
   const cost = (bar) => away(bar) - (isFailure(bar.status) && bar.duration < reach ? reach : 0);

@@ -14,7 +14,7 @@ function trendView({ title, unit, change, points }) {
   };
   const values = points.map(([, value]) => value);
   const [low, high] = [Math.min(...values), Math.max(...values)];
-  // Halved, so that no difference overflows.
+  // Halving keeps differences from overflowing.
   const y = (value) => (high > low ? 44 - 40 * ((value / 2 - low / 2) / (high / 2 - low / 2)) : 24);
   const x = (place) => (points.length > 1 ? 3 + (274 * place) / (points.length - 1) : 277);
   const dots = points.map(([time, value, commit], place) => {
