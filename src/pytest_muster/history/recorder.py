@@ -42,6 +42,8 @@ from pytest_muster.util.clock import monotonic
 
 T = TypeVar("T")
 
+# All but the first are bugs here, or unusable values, which must not stop the tests either.
+_FAULTS = (HistoryError, ValueError, TypeError, LookupError, OverflowError)
 _FLUSH_WAIT = 0.02  # The caller has tests to supervise, and the next flush will do as well.
 _SERVER_FLUSH_EVERY = 1.0  # Each flush is a new connection, and many hosts may share a server.
 _USAGE_FLUSH_EVERY = 2.0  # Usage alone is not worth a write more often.
@@ -303,7 +305,7 @@ class History:
                 self._stored = flush.result()
             except LockedError:
                 pass
-            except Exception as error:
+            except _FAULTS as error:
                 self._give_up(error)
 
     def _read(self, action: Callable[[Database], T]) -> T | None:
@@ -314,7 +316,7 @@ class History:
                 return _transact(location, action, False, 0 if self._failed else LOCK_WAIT)
             except EmptyError:
                 break
-            except Exception as error:
+            except _FAULTS as error:
                 self._give_up(error)
                 if isinstance(location, Path):
                     break
@@ -326,7 +328,7 @@ class History:
             try:
                 wait = _FLUSH_WAIT if may_defer else LOCK_WAIT
                 return _transact(self._location, action, True, wait)
-            except Exception as error:
+            except _FAULTS as error:
                 if may_defer and isinstance(error, LockedError):
                     break
                 self._give_up(error)
