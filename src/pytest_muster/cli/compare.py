@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from collections import defaultdict
+from itertools import zip_longest
 from pathlib import Path
 
 from pytest_muster.cli.common import FAILED, OK, CommandError, Parser, show, show_json, table, tally
-from pytest_muster.reports.junit.compare import compare_reports
+from pytest_muster.reports.junit.cases import VERDICTS, Verdict, verdict
 from pytest_muster.reports.junit.reading import UnreadableError, read_report
-from pytest_muster.reports.junit.suites import count_verdicts
+from pytest_muster.reports.junit.suites import Key, Suite, count_verdicts, name_of
 
 
 def main(arguments: list[str]) -> int:
@@ -21,13 +22,42 @@ def main(arguments: list[str]) -> int:
         a, b = read_report(options.a), read_report(options.b)
     except UnreadableError as error:
         raise CommandError(str(error)) from None
-    differences = compare_reports(a, b)
+    differences = _differences(a, b)
     counts = {"a": count_verdicts(a), "b": count_verdicts(b)}
     if options.json:
-        show_json(counts | {"differences": [asdict(found) for found in differences]})
+        show_json(counts | {"differences": differences})
     else:
-        rows = [(d.a.replace("_", " "), d.b.replace("_", " "), d.test) for d in differences]
+        rows = [
+            (d["a"].replace("_", " "), d["b"].replace("_", " "), d["test"]) for d in differences
+        ]
         lines = table(["A", "B", "test"], rows) if rows else []
         lines += [f"A: {tally(counts['a'])}", f"B: {tally(counts['b'])}"]
         show([*lines, f"verdicts that differ: {len(differences) or 'none'}"])
     return FAILED if differences else OK
+
+
+def _differences(a: list[Suite], b: list[Suite]) -> list[dict[str, str]]:
+    first, second = _verdicts(a), _verdicts(b)
+    differences = []
+    for key in sorted(first.keys() | second.keys()):
+        # Tests with one name cannot be told apart, so equal verdicts pair off first.
+        only_a, only_b = _surplus(first[key], second[key]), _surplus(second[key], first[key])
+        for in_a, in_b in zip_longest(only_a, only_b, fillvalue="absent"):
+            differences.append({"test": name_of(key), "a": in_a, "b": in_b})
+    return differences
+
+
+def _surplus(these: list[Verdict], those: list[Verdict]) -> list[Verdict]:
+    if these == those:
+        return []
+    return [name for name in VERDICTS for _ in range(these.count(name) - those.count(name))]
+
+
+def _verdicts(suites: list[Suite]) -> dict[Key, list[Verdict]]:
+    verdicts = defaultdict(list)
+    for suite in suites:
+        for case in suite.cases:
+            # An interrupted pytest leaves an empty case that stands for no test.
+            if case.get("name") or verdict(case) != "passed":
+                verdicts[suite.key(case)].append(verdict(case))
+    return verdicts

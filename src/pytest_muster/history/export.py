@@ -8,6 +8,7 @@ import json
 import os
 import shlex
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from pytest_muster.history.records import CASE, Run
@@ -31,7 +32,7 @@ def profile_file(db: Database) -> bytes:
         run = runs.read(db, run_id, with_attempts=False)
         capacities.update(run.settings.gpus)
         for model in run.settings.gpus:
-            cases[model][case_name(run)].update(run.tests)
+            cases[model][_case_name(run)].update(run.tests)
     rows = []
     for model, capacity in capacities.items():
         peaks = {test: profile.gpu_memory for test, profile in profiles.read(db, model).items()}
@@ -42,13 +43,16 @@ def profile_file(db: Database) -> bytes:
                 note = f"largest {max(known) / 2**30:.2f} GiB of {capacity / 2**30:.2f} GiB"
                 note += f" ({len(known)} of {len(tests)} tests measured)"
                 rows.append((spreadsheet_text(name), spreadsheet_text(model), factor, note))
+    return csv_bytes([("unittest_case_name", "gpu", "parallel_factor", "comment"), *sorted(rows)])
+
+
+def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
     table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerows([("unittest_case_name", "gpu", "parallel_factor", "comment"), *sorted(rows)])
+    csv.writer(table).writerows(rows)
     return table.getvalue().encode("utf-8", "backslashreplace")
 
 
-def case_name(run: Run) -> str:
+def _case_name(run: Run) -> str:
     """Return the name from `muster run`, or else the arguments that name where its tests are."""
     settings = run.settings
     if name := settings.properties.get(CASE):

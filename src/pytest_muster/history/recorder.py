@@ -71,7 +71,7 @@ class History:
         self._location = location.absolute() if isinstance(location, Path) else location
         self._warn = warn
         self._failed = self._has_fallen_back = False
-        self._commits: dict[Path, str | None] = {}
+        self._commit = functools.cache(origin.git_commit)
         self._began = time.time()
         self._keeps_run = False
         self._run: Run | None = None  # as it began, or ended
@@ -159,7 +159,7 @@ class History:
         """Record into `run`, in place of `begin_run`."""
 
         def take_over(db: Database) -> tuple[str, _Progress]:
-            if self._has_fallen_back and not runs.holds(db, run.uid):  # The server had it.
+            if self._has_fallen_back and not runs.id_of(db, run.uid):  # The server had it.
                 return _add(db, resumed), _Progress()
             runs.take_over(db, resumed, run.process)
             return run.uid, _Progress(len(run.attempts), old_text, notes=len(run.findings))
@@ -252,11 +252,6 @@ class History:
             tests=tests, running=(), attempts=(),
             segments=[Segment(self._began, now, settings.slots)],
         )  # fmt: skip
-
-    def _commit(self, root: Path) -> str | None:
-        if root not in self._commits:
-            self._commits[root] = origin.git_commit(root)
-        return self._commits[root]
 
     def _is_flush_due(self, wait: bool) -> bool:
         """A server also gets heartbeats, which tell other hosts that this run is alive."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from pytest_muster.history.origin import state_of
 from pytest_muster.history.records import FAILURES, Attempt, Run
+from pytest_muster.util.text import iso_time
 
 _ENDINGS = {"finished": "stopped early", "unfinished": "was cut off", "running": "is still going"}
 
@@ -58,7 +58,7 @@ def describe(run: Run) -> dict[str, Any]:
     return {
         "id": run.id,
         "state": state_of(run),
-        "started": datetime.fromtimestamp(run.started, timezone.utc).isoformat(timespec="seconds"),
+        "started": iso_time(run.started),
         "duration": None if run.ended is None else run.ended - run.started,
         "exit_code": run.exit_code,
         "tests": len(run.tests),

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import json
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import datetime, timezone
 from typing import Any
 
-from pytest_muster.history.export import spreadsheet_text
+from pytest_muster.history.export import csv_bytes, spreadsheet_text
 from pytest_muster.history.records import Metric
 from pytest_muster.util.sizes import format_size
+from pytest_muster.util.text import iso_time
 
 TREND_COLUMNS = ("latest", "change", "lowest", "highest", "count", "trend", "metric")
 _CSV_COLUMNS = ("recorded", "name", "value", "unit", "test", "rank", "commit", "host", "ci")
@@ -79,9 +77,8 @@ def _bars(values: Sequence[float]) -> str:
 
 def as_item(metric: Metric) -> dict[str, Any]:
     is_whole = metric.value.is_integer() and abs(metric.value) <= 2**53
-    recorded = datetime.fromtimestamp(metric.recorded, timezone.utc)
     return {
-        "recorded": recorded.isoformat(timespec="seconds"),
+        "recorded": iso_time(metric.recorded),
         "name": metric.name,
         "value": int(metric.value) if is_whole else metric.value,
         "unit": metric.unit or None,
@@ -96,13 +93,11 @@ def as_item(metric: Metric) -> dict[str, Any]:
 
 def csv_file(metrics: Sequence[Metric]) -> bytes:
     labels = sorted({key for each in metrics for key in each.labels})
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(map(_cell, [*_CSV_COLUMNS, *(f"label.{key}" for key in labels)]))
+    rows: list[list[object]] = [[*_CSV_COLUMNS, *(f"label.{key}" for key in labels)]]
     for each in metrics:
         item = as_item(each) | {"ci": json.dumps(each.ci, ensure_ascii=False) if each.ci else None}
-        writer.writerow(map(_cell, [*map(item.get, _CSV_COLUMNS), *map(each.labels.get, labels)]))
-    return table.getvalue().encode("utf-8", "backslashreplace")
+        rows.append([*map(item.get, _CSV_COLUMNS), *map(each.labels.get, labels)])
+    return csv_bytes(map(_cell, row) for row in rows)
 
 
 def _cell(value: object) -> object:

@@ -28,6 +28,30 @@ _LABELS: dict[Use, str] = {
     "shutdown": "Shutdown",
     "unrecorded": "Not recorded",
 }
+# Each entry is a fact and a change that are the same for every run.
+_FIXED_ADVICE = {
+    "lock": (
+        "Slots stood idle while tests waited for a lock.",
+        "Give each worker its own copy of what the lock guards, by `worker_id`, or name"
+        " narrower locks in `needs(locks=...)`.",
+    ),
+    "between": (
+        "Slots were taken by processes that were starting or ending, or by tests that take"
+        " more than one for each rank.",
+        "Use `--muster-isolate`, and `isolated`, `exclusive` and `cpus` in `needs`, only where"
+        " a test must have them. Each crash costs a new process too.",
+    ),
+    "shutdown": (
+        "The run went on after its last test had ended.",
+        "Look at the teardown of session fixtures, at threads that keep a worker from exiting,"
+        " and at plugins that write reports.",
+    ),
+    "overhead": (
+        "The tests are so quick that the work of pytest and its plugins between them counts.",
+        "Switch off plugins that this suite does not use, with `-p no:NAME`, or check many"
+        " values in one test.",
+    ),
+}
 
 
 class Share(NamedTuple):
@@ -73,7 +97,7 @@ _Text = tuple[str, str, list[tuple[str, str]]]
 
 
 class _Adviser:
-    """Has a method for each use of time, which gives a fact, a change and the tests concerned."""
+    """Writes the advice on each use of time: a fact, a change and the tests concerned."""
 
     def __init__(self, run: Run, timeline: Timeline) -> None:
         self._run = run
@@ -83,12 +107,13 @@ class _Adviser:
     def on(self, share: Share) -> _Text:
         for_each_test = share.seconds * self._last_segment.slots / len(self._attempts)
         if share.use in ("between", "idle") and for_each_test < PYTESTS_OWN_TIME:
-            return self._overhead()
+            return *_FIXED_ADVICE["overhead"], []
+        if share.use in _FIXED_ADVICE:
+            return *_FIXED_ADVICE[share.use], []
         return {
             "tests": self._tests, "fixtures": self._fixtures, "start-up": self._start_up,
             "longest": self._longest, "gpu-memory": self._gpu_memory, "memory": self._memory,
-            "lock": self._lock, "between": self._between, "idle": self._idle,
-            "retries": self._retries, "shutdown": self._shutdown,
+            "idle": self._idle, "retries": self._retries,
         }[share.use]()  # fmt: skip
 
     def _most(
@@ -190,31 +215,6 @@ class _Adviser:
             fact += " The run took at most {} of its {}.".format(*map(format_size, fullest))
         return fact, change, self._most(lambda attempt: attempt.memory or 0, format_size)
 
-    def _lock(self) -> _Text:
-        return (
-            "Slots stood idle while tests waited for a lock.",
-            "Give each worker its own copy of what the lock guards, by `worker_id`, or name"
-            " narrower locks in `needs(locks=...)`.",
-            [],
-        )
-
-    def _between(self) -> _Text:
-        return (
-            "Slots were taken by processes that were starting or ending, or by tests that take"
-            " more than one for each rank.",
-            "Use `--muster-isolate`, and `isolated`, `exclusive` and `cpus` in `needs`, only where"
-            " a test must have them. Each crash costs a new process too.",
-            [],
-        )
-
-    def _overhead(self) -> _Text:
-        return (
-            "The tests are so quick that the work of pytest and its plugins between them counts.",
-            "Switch off plugins that this suite does not use, with `-p no:NAME`, or check many"
-            " values in one test.",
-            [],
-        )
-
     def _idle(self) -> _Text:
         fact = "Slots stood idle although tests had yet to start."
         change = (
@@ -236,14 +236,6 @@ class _Adviser:
             )
         slowest = self._most(lambda attempt: attempt.duration * (attempt.number > 1))
         return "Retries run at the end, one at a time.", change, slowest
-
-    def _shutdown(self) -> _Text:
-        return (
-            "The run went on after its last test had ended.",
-            "Look at the teardown of session fixtures, at threads that keep a worker from exiting,"
-            " and at plugins that write reports.",
-            [],
-        )
 
 
 def _fullest(uses: list[tuple[int, int]]) -> tuple[int, int] | None:

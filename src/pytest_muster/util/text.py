@@ -1,10 +1,11 @@
-"""Words counts and lists for messages, and makes any text safe to show."""
+"""Formats counts, lists and times for messages, and makes any text safe to show."""
 
 from __future__ import annotations
 
 import itertools
 import re
 from collections.abc import Iterable
+from datetime import datetime, timezone
 
 _NAMES_SHOWN = 5
 _COLOURS = re.compile(r"\x1b\[[0-9;:]*[mK]")
@@ -31,6 +32,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
         span = [number for _, number in pairs]
         spans += [f"{span[0]}-{span[-1]}"] if len(span) > 2 else list(map(str, span))
     return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(spans)}"
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
 
 
 def one_line(text: str) -> str:

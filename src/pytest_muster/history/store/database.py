@@ -157,16 +157,13 @@ class BackgroundTransaction(Generic[T]):
     """
 
     def __init__(self, server: Server, action: Callable[[Database], T], *, write: bool) -> None:
-        driver = _server_driver()
+        self._driver = _server_driver()
         self._outcome: list[T] = []
         self._error: Exception | None = None
         self._abandoned = False
-        self._set_timeout(driver.CONNECT_WAIT)
+        self._set_timeout(self._driver.CONNECT_WAIT)
         self._thread = threading.Thread(
-            target=self._run,
-            args=(driver, server, action, write),
-            name="muster-history",
-            daemon=True,
+            target=self._run, args=(server, action, write), name="muster-history", daemon=True
         )
         self._thread.start()
         _threads.add(self._thread)
@@ -187,12 +184,10 @@ class BackgroundTransaction(Generic[T]):
             raise HistoryError("nobody waits for this any more")
         self._deadline = monotonic() + seconds + _GRACE
 
-    def _run(
-        self, driver: Any, server: Server, action: Callable[[Database], T], write: bool
-    ) -> None:
+    def _run(self, server: Server, action: Callable[[Database], T], write: bool) -> None:
         for tries_left in reversed(range(_TRIES)):
             try:
-                with driver.transaction(server, write, self._set_timeout) as db:
+                with self._driver.transaction(server, write, self._set_timeout) as db:
                     result = action(db)
             except Exception as error:
                 if tries_left and isinstance(error, LockedError):

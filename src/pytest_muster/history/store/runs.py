@@ -34,10 +34,6 @@ def id_of(db: Database, uid: str) -> int | None:
     return row[0] if row else None
 
 
-def holds(db: Database, uid: str) -> bool:
-    return id_of(db, uid) is not None
-
-
 def take_over(db: Database, run: Run, previous: Process) -> None:
     taken = db.execute(
         """UPDATE runs SET host = ?, pid = ?, process_started = ?, sittings = ?,
@@ -65,7 +61,7 @@ def renew(db: Database, uid: str, process: Process, heartbeat: float | None) -> 
         (heartbeat, uid, *_process_row(process)),
     )
     if not renewed.rowcount:
-        fate = "resumed by another process" if holds(db, uid) else "removed from it"
+        fate = "resumed by another process" if id_of(db, uid) else "removed from it"
         raise HistoryError(f"this run has been {fate}")
 
 

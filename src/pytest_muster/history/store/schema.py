@@ -11,28 +11,20 @@ from typing import NamedTuple
 
 
 class Dialect(NamedTuple):
-    list_tables: str
-    locks_rows: bool  # SQLite locks the whole file instead.
-    least: str  # The dialects agree on this and `greatest` only if no argument is NULL.
-    greatest: str
-    auto_id: str
-    without_rowid: str
-    test_key: str  # the column that stands for a test's id in an index
-    test_column: str
-    test_column_as_key: str
+    """The defaults are SQLite's."""
+
+    list_tables: str = "SELECT name FROM sqlite_master"
+    locks_rows: bool = False
+    least: str = "min"  # The dialects agree on this and `greatest` only if no argument is NULL.
+    greatest: str = "max"
+    auto_id: str = "INTEGER"
+    without_rowid: str = " WITHOUT ROWID"
+    test_key: str = "test"  # the column that stands for a test's id in an index
+    test_column: str = "test TEXT NOT NULL"
+    test_column_as_key: str = "test TEXT PRIMARY KEY"
 
 
-SQLITE = Dialect(
-    list_tables="SELECT name FROM sqlite_master",
-    locks_rows=False,
-    least="min",
-    greatest="max",
-    auto_id="INTEGER",
-    without_rowid=" WITHOUT ROWID",
-    test_key="test",
-    test_column="test TEXT NOT NULL",
-    test_column_as_key="test TEXT PRIMARY KEY",
-)
+SQLITE = Dialect()
 # PostgreSQL indexes about 2,700 bytes of a row at most, and a test's id may be longer.
 _WITH_DIGEST = "test TEXT NOT NULL, digest TEXT GENERATED ALWAYS AS (md5(test)) STORED"
 POSTGRESQL = Dialect(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from datetime import datetime, timezone
 from xml.etree.ElementTree import Element
 
 from pytest_muster.history.records import ERRORS, FAILURES, Run
@@ -23,6 +22,7 @@ from pytest_muster.reports.junit.cases import (
     result,
 )
 from pytest_muster.reports.junit.suites import Suite
+from pytest_muster.util.text import iso_time
 
 
 def cases_of(run: Run) -> dict[str, Element]:
@@ -41,8 +41,11 @@ def cases_of(run: Run) -> dict[str, Element]:
 
 
 def suite_of(run: Run, cases: dict[str, Element]) -> Suite:
-    started = datetime.fromtimestamp(run.started, timezone.utc).isoformat(timespec="seconds")
-    attributes = {"name": "pytest", "timestamp": started, "hostname": run.process.host}
+    attributes = {
+        "name": "pytest",
+        "timestamp": iso_time(run.started),
+        "hostname": run.process.host,
+    }
     return Suite(attributes, list(run.settings.properties.items()), list(cases.values()))
 
 
