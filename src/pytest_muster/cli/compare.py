@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import zip_longest
 from pathlib import Path
 
@@ -22,42 +22,35 @@ def main(arguments: list[str]) -> int:
         a, b = read_report(options.a), read_report(options.b)
     except UnreadableError as error:
         raise CommandError(str(error)) from None
-    differences = _differences(a, b)
+    found = _differences(a, b)
     counts = {"a": count_verdicts(a), "b": count_verdicts(b)}
     if options.json:
-        show_json(counts | {"differences": differences})
+        show_json(counts | {"differences": found})
     else:
-        rows = [
-            (d["a"].replace("_", " "), d["b"].replace("_", " "), d["test"]) for d in differences
-        ]
+        rows = [(d["a"].replace("_", " "), d["b"].replace("_", " "), d["test"]) for d in found]
         lines = table(["A", "B", "test"], rows) if rows else []
         lines += [f"A: {tally(counts['a'])}", f"B: {tally(counts['b'])}"]
-        show([*lines, f"verdicts that differ: {len(differences) or 'none'}"])
-    return FAILED if differences else OK
+        show([*lines, f"verdicts that differ: {len(found) or 'none'}"])
+    return FAILED if found else OK
 
 
 def _differences(a: list[Suite], b: list[Suite]) -> list[dict[str, str]]:
     first, second = _verdicts(a), _verdicts(b)
-    differences = []
+    found = []
     for key in sorted(first.keys() | second.keys()):
         # Tests with one name cannot be told apart, so equal verdicts pair off first.
-        only_a, only_b = _surplus(first[key], second[key]), _surplus(second[key], first[key])
+        only_a = sorted((first[key] - second[key]).elements(), key=VERDICTS.index)
+        only_b = sorted((second[key] - first[key]).elements(), key=VERDICTS.index)
         for in_a, in_b in zip_longest(only_a, only_b, fillvalue="absent"):
-            differences.append({"test": name_of(key), "a": in_a, "b": in_b})
-    return differences
+            found.append({"test": name_of(key), "a": in_a, "b": in_b})
+    return found
 
 
-def _surplus(these: list[Verdict], those: list[Verdict]) -> list[Verdict]:
-    if these == those:
-        return []
-    return [name for name in VERDICTS for _ in range(these.count(name) - those.count(name))]
-
-
-def _verdicts(suites: list[Suite]) -> dict[Key, list[Verdict]]:
-    verdicts = defaultdict(list)
+def _verdicts(suites: list[Suite]) -> dict[Key, Counter[Verdict]]:
+    verdicts: dict[Key, Counter[Verdict]] = defaultdict(Counter)
     for suite in suites:
         for case in suite.cases:
             # An interrupted pytest leaves an empty case that stands for no test.
             if case.get("name") or verdict(case) != "passed":
-                verdicts[suite.key(case)].append(verdict(case))
+                verdicts[suite.key(case)][verdict(case)] += 1
     return verdicts

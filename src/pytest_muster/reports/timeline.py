@@ -137,11 +137,11 @@ def _assign_lanes(bars: Sequence[Bar]) -> list[Lane]:
     own: dict[tuple[str, str], list[Bar]] = defaultdict(list)
     for bar in bars:
         own[nodes_of(bar.attempt)[0], bar.attempt.worker].append(bar)
-    builders: dict[str, list[_LaneBuilder]] = defaultdict(list)
+    lanes: dict[str, list[_LaneBuilder]] = defaultdict(list)
     own_lanes = {}
     for node, worker in sorted(own, key=lambda key: natural_key(key[1])):
-        own_lanes[node, worker] = len(builders[node])
-        builders[node].append(_LaneBuilder(node, worker, own[node, worker]))
+        own_lanes[node, worker] = len(lanes[node])
+        lanes[node].append(_LaneBuilder(node, worker, own[node, worker]))
     places: dict[int, list[_LaneBuilder]] = {}
     for bar in (bar for bar in bars if bar.attempt.ranks > 1):
         nodes, ranks = nodes_of(bar.attempt), min(bar.attempt.ranks, _MOST_RANKS)
@@ -151,19 +151,17 @@ def _assign_lanes(bars: Sequence[Bar]) -> list[Lane]:
         for number, node in enumerate(nodes):
             wanted = len(range(number, ranks, len(nodes))) - (number == 0)
             nearest = own_lane + 1 if number == 0 else 0
-            offered = chain(
-                builders[node][nearest:], reversed(builders[node][: max(nearest - 1, 0)])
-            )
+            offered = chain(lanes[node][nearest:], reversed(lanes[node][: max(nearest - 1, 0)]))
             for _ in range(wanted):
-                builder = next((each for each in offered if each.take_if_free(bar)), None)
-                if builder is None:
-                    builders[node].append(builder := _LaneBuilder(node, ""))
-                    builder.take_if_free(bar)
-                taken.append(builder)
-    ordered = [builder for node in sorted(builders, key=natural_key) for builder in builders[node]]
-    numbers = {builder: number for number, builder in enumerate(ordered)}
+                lane = next((each for each in offered if each.take_if_free(bar)), None)
+                if lane is None:
+                    lanes[node].append(lane := _LaneBuilder(node, ""))
+                    lane.take_if_free(bar)
+                taken.append(lane)
+    ordered = [lane for node in sorted(lanes, key=natural_key) for lane in lanes[node]]
+    numbers = {lane: number for number, lane in enumerate(ordered)}
     for (node, worker), place in own_lanes.items():
-        number = numbers[builders[node][place]]
+        number = numbers[lanes[node][place]]
         for bar in own[node, worker]:
-            bar.lanes = [number, *(numbers[builder] for builder in places.get(id(bar), ()))]
-    return [builder.lane for builder in ordered]
+            bar.lanes = [number, *(numbers[lane] for lane in places.get(id(bar), ()))]
+    return [each.lane for each in ordered]

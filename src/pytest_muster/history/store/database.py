@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -48,21 +48,18 @@ class EmptyError(HistoryError):
     """Nothing has been written to this server yet."""
 
 
-@contextmanager
 def transaction(
     location: Location, *, write: bool = False, wait: float = LOCK_WAIT
-) -> Iterator[Database]:
+) -> AbstractContextManager[Database]:
     """Commit all that the block does, or nothing. A missing file reads as an empty history.
 
     On a server, this waits for as long as the network takes, so a run uses
     `BackgroundTransaction` instead.
     """
     if isinstance(location, Path):
-        opened = _file_transaction(location, write, wait)
-    else:
-        opened = _server_driver().transaction(location, write)
-    with opened as db:
-        yield db
+        return _file_transaction(location, write, wait)
+    opened: AbstractContextManager[Database] = _server_driver().transaction(location, write)
+    return opened
 
 
 def _server_driver() -> Any:

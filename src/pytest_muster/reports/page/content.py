@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_muster.history import sections
+from pytest_muster.history import sections, summary
 from pytest_muster.history.origin import state_of
 from pytest_muster.history.records import (
     CASE,
@@ -20,13 +20,6 @@ from pytest_muster.history.records import (
     Run,
     UsagePeriod,
     segments_of,
-)
-from pytest_muster.history.summary import (
-    TestSummary,
-    exit_is_explained,
-    is_flaky,
-    summaries_of,
-    why_no_verdict,
 )
 from pytest_muster.metrics.trends import recent_trends
 from pytest_muster.reports.advice import advise
@@ -43,19 +36,19 @@ _MOST_TRENDS, _TREND_LENGTH = 2_000, 30
 _NO_ROOM = "The page has no room for this text. `muster report --junitxml FILE` writes it all."
 
 
-def status_of(summary: TestSummary) -> str:
-    if (verdict := summary.verdict) is None:
-        return "error" if summary.was_running else "not run"
-    return "flaky" if is_flaky(summary.attempts) else verdict.outcome
+def status_of(test: summary.TestSummary) -> str:
+    if (verdict := test.verdict) is None:
+        return "error" if test.was_running else "not run"
+    return "flaky" if summary.is_flaky(test.attempts) else verdict.outcome
 
 
 def tally_of(run: Run) -> dict[str, int]:
-    counts = Counter(map(status_of, summaries_of(run).values()))
+    counts = Counter(map(status_of, summary.summaries_of(run).values()))
     return {status: counts[status] for status in STATUSES if counts[status]}
 
 
 def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
-    timeline, summaries, texts = timeline_of(run), summaries_of(run), _Texts()
+    timeline, summaries, texts = timeline_of(run), summary.summaries_of(run), _Texts()
     indexes = {test: index for index, test in enumerate(summaries)}
     shares, advice = advise(run, timeline)
     return {
@@ -108,9 +101,9 @@ def _about(run: Run, timeline: Timeline) -> Json:
         "began": segments_of(run)[0].began,
         "length": timeline.length,
         "state": state_of(run),
-        "ending": why_no_verdict(run),
+        "ending": summary.why_no_verdict(run),
         "exitCode": run.exit_code,
-        "isExplained": exit_is_explained(run),
+        "isExplained": summary.exit_is_explained(run),
         "facts": [[name, one_line(str(value))] for name, value in about.items() if value],
     }
 
@@ -177,10 +170,8 @@ def _details(attempt: Attempt, texts: _Texts) -> Json | None:
 def _node(name: str, usage: Sequence[UsagePeriod], timeline: Timeline) -> Json:
     gpus = sorted({gpu for period in usage for gpu in period.gpus}, key=natural_key)
     charts = [_chart(gpu, [(x, x.gpus[gpu]) for x in usage if gpu in x.gpus]) for gpu in gpus]
-    if usage:
-        charts.append(
-            _chart("RAM", [(period, period.memory) for period in usage]) | {"isRam": True}
-        )
+    if ram := [(period, period.memory) for period in usage]:
+        charts.append(_chart("RAM", ram) | {"isRam": True})
     lanes = [index for index, lane in enumerate(timeline.lanes) if lane.node == name]
     return {"name": one_line(name), "lanes": lanes, "charts": charts}
 
