@@ -8,13 +8,14 @@ import json
 import os
 import shlex
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from pytest_muster.history.records import CASE, Run
 from pytest_muster.history.store import profiles, runs
 from pytest_muster.history.store.database import Database
 
-# Stands for "any number" in a case that uses no GPU memory.
+# A case that uses no GPU memory could run any number of tests at once, and gets this factor.
 LARGEST_FACTOR = 64
 
 
@@ -24,14 +25,14 @@ def durations_file(db: Database) -> bytes:
 
 
 def profile_file(db: Database) -> bytes:
-    # All runs of a case count: one of them may have been a shard, without the largest test.
+    # All runs of a case count, because one may have been a shard without the largest test.
     cases: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     capacities: dict[str, int] = {}
     for run_id in reversed(runs.newest_ids(db)):
         run = runs.read(db, run_id, with_attempts=False)
         capacities.update(run.settings.gpus)
         for model in run.settings.gpus:
-            cases[model][case_name(run)].update(run.tests)
+            cases[model][_case_name(run)].update(run.tests)
     rows = []
     for model, capacity in capacities.items():
         peaks = {test: profile.gpu_memory for test, profile in profiles.read(db, model).items()}
@@ -41,15 +42,18 @@ def profile_file(db: Database) -> bytes:
                 factor = max(1, min(capacity // max(*known, 1), LARGEST_FACTOR))
                 note = f"largest {max(known) / 2**30:.2f} GiB of {capacity / 2**30:.2f} GiB"
                 note += f" ({len(known)} of {len(tests)} tests measured)"
-                rows.append((as_text(name), as_text(model), factor, note))
+                rows.append((spreadsheet_text(name), spreadsheet_text(model), factor, note))
+    return csv_bytes([("unittest_case_name", "gpu", "parallel_factor", "comment"), *sorted(rows)])
+
+
+def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
     table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerows([("unittest_case_name", "gpu", "parallel_factor", "comment"), *sorted(rows)])
+    csv.writer(table).writerows(rows)
     return table.getvalue().encode("utf-8", "backslashreplace")
 
 
-def case_name(run: Run) -> str:
-    """What `muster run` called it, or else the arguments that name where its tests are."""
+def _case_name(run: Run) -> str:
+    """Return the name from `muster run`, or else the arguments that name where its tests are."""
     settings = run.settings
     if name := settings.properties.get(CASE):
         return name
@@ -67,7 +71,7 @@ def _place(argument: str, directory: str) -> str:
     return os.path.normpath(os.path.join(directory, argument.partition("::")[0]))
 
 
-def as_text(cell: str) -> str:
+def spreadsheet_text(cell: str) -> str:
     """A leading apostrophe keeps a spreadsheet from taking the cell for a formula."""
-    cell = cell.replace("\0", r"\x00")  # which the csv module of Python 3.10 refuses
+    cell = cell.replace("\0", r"\x00")  # The csv module of Python 3.10 refuses NUL.
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_muster.history.records import Run, UsagePeriod
-from pytest_muster.reports.standings import standings_of
+from pytest_muster.history.summary import summaries_of
 from pytest_muster.reports.timeline import Timeline, timeline_of
 from pytest_muster.util.files import atomic_write
 from pytest_muster.util.text import one_line
@@ -23,23 +23,23 @@ def write_trace(run: Run, path: Path) -> None:
 
 
 def _events(run: Run) -> Iterator[Event]:
-    """A process for the controller and for each node, and a thread for each lane."""
+    """The controller and each node become a process, and each lane becomes a thread."""
     timeline = timeline_of(run)
     nodes = timeline.nodes
     pids = {node: pid for pid, node in enumerate(nodes, 2)}
-    # Ids are the system's as far as Perfetto knows, so a thread must not share one with a process.
+    # Perfetto treats the ids as the system's, so a thread must not share one with a process.
     threads = [
         {"pid": pids[lane.node], "tid": tid}
         for tid, lane in enumerate(timeline.lanes, len(pids) + 2)
     ]
     yield from _controller(timeline)
-    for node, loads in nodes.items():
+    for node, usage in nodes.items():
         yield _metadata("process_name", {"pid": pids[node]}, name=one_line(node) or "workers")
-        yield from _counters(pids[node], loads)
+        yield from _counters(pids[node], usage)
     for thread, lane in zip(threads, timeline.lanes, strict=True):
         yield _metadata("thread_name", thread, name=one_line(lane.worker) or "ranks")
         yield _metadata("thread_sort_index", thread, sort_index=thread["tid"])
-    standings = standings_of(run)
+    summaries = summaries_of(run)
     for bar in timeline.bars:
         attempt = bar.attempt
         known = {
@@ -47,7 +47,7 @@ def _events(run: Run) -> Iterator[Event]:
             "worker": one_line(attempt.worker), "ranks": attempt.ranks, "memory": attempt.memory,
             "gpu_memory": attempt.gpu_memory, "message": one_line(attempt.message),
         }  # fmt: skip
-        event = _slice(one_line(standings[attempt.test].test), attempt.outcome, bar.start, bar.end)
+        event = _slice(one_line(summaries[attempt.test].test), attempt.outcome, bar.start, bar.end)
         event["args"] = {name: value for name, value in known.items() if value}
         yield from (event | threads[lane] for lane in bar.lanes)
 
@@ -56,18 +56,18 @@ def _controller(timeline: Timeline) -> Iterator[Event]:
     thread = {"pid": 1, "tid": 1}
     yield _metadata("process_name", thread, name="controller")
     yield _metadata("thread_name", thread, name="run")
-    for part in timeline.parts:
-        yield _slice("imports and collection", "run", part.start, part.collected) | thread
-        yield _slice("tests", "run", part.collected, part.end) | thread
+    for segment in timeline.segments:
+        yield _slice("imports and collection", "run", segment.start, segment.collected) | thread
+        yield _slice("tests", "run", segment.collected, segment.end) | thread
 
 
-def _counters(pid: int, loads: list[UsagePeriod]) -> Iterator[Event]:
-    for load in loads:
-        values = {"RAM": {"bytes": float(load.memory[0])}}
-        values |= {one_line(name): {"bytes": used} for name, (used, _) in load.gpus.items()}
-        if load.ended > load.started:
-            values["slots"] = {"busy": round(load.busy / (load.ended - load.started), 2)}
-        at = _microseconds(load.started)
+def _counters(pid: int, usage: list[UsagePeriod]) -> Iterator[Event]:
+    for period in usage:
+        values = {"RAM": {"bytes": float(period.memory[0])}}
+        values |= {one_line(name): {"bytes": used} for name, (used, _) in period.gpus.items()}
+        if period.ended > period.started:
+            values["slots"] = {"busy": round(period.busy / (period.ended - period.started), 2)}
+        at = _microseconds(period.started)
         for name, value in values.items():
             yield {"ph": "C", "name": name, "pid": pid, "ts": at, "args": value}
 

@@ -1,34 +1,28 @@
-"""Runs and their attempts."""
+"""Stores and reads whole runs, and counts their verdicts."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, astuple
-from typing import Any
 
-from pytest_muster.history.records import Attempt, Process, Run, RunNote, RunSettings, Segment
-from pytest_muster.history.store import loads
+from pytest_muster.history.records import Attempt, Process, Run, RunSettings, Segment
+from pytest_muster.history.store import tables
 from pytest_muster.history.store.database import Database, HistoryError
-from pytest_muster.history.store.text import (
-    escape,
-    from_json,
-    peaks_from_text,
-    peaks_to_text,
-    to_json,
-    unescape,
-)
+from pytest_muster.history.store.tables import checking_values, escape, from_json, to_json, unescape
+from pytest_muster.history.summary import is_flaky
 
 
 def add(db: Database, run: Run) -> str:
-    """Store the beginning of a run, under a new uid, and return that."""
+    """Store the beginning of a run under a new uid, and return the uid."""
     uid, selection = os.urandom(16).hex(), to_json(list(run.tests))
     db.execute(
         """INSERT INTO runs (uid, started, git_commit, labels, host, pid, process_started,
         settings, sittings, test_count, text_size) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
         (
             uid, run.started, run.commit, to_json(run.labels), *_process_row(run.process),
-            to_json(asdict(run.settings)), _sittings_text(run), len(run.tests), len(selection),
+            to_json(asdict(run.settings)), _segments_text(run), len(run.tests), len(selection),
         ),
     )  # fmt: skip
     db.execute("INSERT INTO selections SELECT id, ? FROM runs WHERE uid = ?", (selection, uid))
@@ -40,23 +34,19 @@ def id_of(db: Database, uid: str) -> int | None:
     return row[0] if row else None
 
 
-def holds(db: Database, uid: str) -> bool:
-    return id_of(db, uid) is not None
-
-
 def take_over(db: Database, run: Run, previous: Process) -> None:
     taken = db.execute(
         """UPDATE runs SET host = ?, pid = ?, process_started = ?, sittings = ?,
         ended = NULL, exit_code = NULL, running = '[]'
         WHERE uid = ? AND host = ? AND pid = ? AND process_started = ?""",
-        (*_process_row(run.process), _sittings_text(run), run.uid, *_process_row(previous)),
+        (*_process_row(run.process), _segments_text(run), run.uid, *_process_row(previous)),
     )
     if not taken.rowcount:
         raise HistoryError(f"another process has resumed run {run.id}")
 
 
-def _sittings_text(run: Run) -> str:
-    return to_json([astuple(sitting) for sitting in run.sittings])
+def _segments_text(run: Run) -> str:
+    return to_json([astuple(segment) for segment in run.segments])
 
 
 def _process_row(process: Process) -> tuple[str, int, float]:
@@ -64,14 +54,14 @@ def _process_row(process: Process) -> tuple[str, int, float]:
 
 
 def renew(db: Database, uid: str, process: Process, heartbeat: float | None) -> None:
-    """Comes before each write: a process that was taken for dead must not add to its run."""
+    """Call this before each write, so that a process whose run was taken over adds nothing."""
     renewed = db.execute(
         """UPDATE runs SET heartbeat = ?
         WHERE uid = ? AND host = ? AND pid = ? AND process_started = ?""",
         (heartbeat, uid, *_process_row(process)),
     )
     if not renewed.rowcount:
-        fate = "resumed by another process" if holds(db, uid) else "removed from it"
+        fate = "resumed by another process" if id_of(db, uid) else "removed from it"
         raise HistoryError(f"this run has been {fate}")
 
 
@@ -84,45 +74,8 @@ def append(
         "UPDATE runs SET attempt_count = ?, text_size = text_size + ?, running = ? WHERE id = ?",
         (first + len(attempts), text_size, to_json(running), run),
     )
-    # Binding values is most of the cost. So a plain pass takes the columns' defaults, and None,
-    # which sqlite3 binds several times slower than a number, travels as -1.
-    db.executemany(
-        """INSERT INTO attempts (run, ordinal, test, started, duration, setup_duration, worker,
-        memory, gpu_model, gpu_memory)
-        VALUES (?, ?, ?, ?, ?, ?, ?, NULLIF(?, -1), ?, NULLIF(?, '-1'))""",
-        [
-            (
-                run, ordinal, escape(a.test), a.started, a.duration, a.setup_duration,
-                escape(a.worker), -1 if a.memory is None else a.memory, escape(a.gpu_model),
-                "-1" if a.gpu_memory is None else peaks_to_text(a.gpu_memory),
-            )
-            for ordinal, a in enumerate(attempts, first)
-        ],
-    )  # fmt: skip
-    db.executemany(
-        """UPDATE attempts SET outcome = ?, number = ?, final = ?, cause = ?, ranks = ?,
-        message = ?, details = ?, output = ?, properties = ? WHERE run = ? AND ordinal = ?""",
-        [
-            (
-                a.outcome, a.number, int(a.final), a.cause, a.ranks, escape(a.message),
-                escape(a.details), escape(a.output), to_json(a.properties), run, ordinal,
-            )
-            for ordinal, a in enumerate(attempts, first)
-            if a.outcome != "passed" or a.number != 1 or not a.final or a.cause or a.ranks != 1
-            or a.message or a.details or a.output or a.properties
-        ],
-    )  # fmt: skip
+    tables.add_attempts(db, run, first, attempts)
     return run, first
-
-
-def add_findings(db: Database, run: int, first: int, findings: Sequence[RunNote]) -> None:
-    db.executemany(
-        "INSERT INTO findings VALUES (?, ?, ?, ?, ?)",
-        [
-            (run, ordinal, each.kind, escape(each.title), escape(each.details))
-            for ordinal, each in enumerate(findings, first)
-        ],
-    )
 
 
 def end(db: Database, uid: str, exit_code: int, finished: bool, now: float) -> None:
@@ -136,6 +89,7 @@ def newest_ids(db: Database) -> list[int]:
     return [run for (run,) in db.execute("SELECT id FROM runs ORDER BY id DESC")]
 
 
+@checking_values()
 def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
     row = db.execute(
         """SELECT uid, started, ended, exit_code, finished, git_commit, labels, settings,
@@ -144,13 +98,13 @@ def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
         (run,),
     ).fetchone()
     uid, started, ended, exit_code, finished, commit = row[:6]
-    labels, settings, tests, running, sittings = map(from_json, row[6:11])
+    labels, settings, tests, running, segments = map(from_json, row[6:11])
     host, pid, process_started, heartbeat = row[11:]
     return Run(
         id=run,
         uid=uid,
-        started=started,
-        ended=ended,
+        started=float(started),
+        ended=ended and float(ended),
         heartbeat=heartbeat,
         exit_code=exit_code,
         finished=bool(finished),
@@ -160,36 +114,11 @@ def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
         settings=RunSettings(**settings),
         tests=tests,
         running=running,
-        attempts=list(_attempts(db, run)) if with_attempts else [],
-        loads=loads.read(db, run) if with_attempts else [],
-        findings=_findings(db, run) if with_attempts else [],
-        sittings=[Segment(*fields) for fields in sittings],
+        attempts=tables.read_attempts(db, run) if with_attempts else [],
+        loads=tables.read_usage(db, run) if with_attempts else [],
+        findings=tables.read_notes(db, run) if with_attempts else [],
+        segments=[Segment(*fields) for fields in segments],
     )
-
-
-def _findings(db: Database, run: int) -> list[RunNote]:
-    query = "SELECT kind, title, details FROM findings WHERE run = ? ORDER BY ordinal"
-    rows = db.execute(query, (run,))
-    return [RunNote(kind, unescape(title), unescape(details)) for kind, title, details in rows]
-
-
-def _attempts(db: Database, run: int) -> Iterator[Attempt]:
-    rows = db.execute(
-        """SELECT test, outcome, number, final, cause, started, duration, setup_duration, worker,
-        ranks, memory, gpu_model, gpu_memory, message, details, output, properties
-        FROM attempts WHERE run = ? ORDER BY ordinal""",
-        (run,),
-    )
-    names = [column[0] for column in rows.description]
-    for row in rows:
-        fields: dict[str, Any] = dict(zip(names, row, strict=True))
-        for name in ("test", "worker", "gpu_model", "message", "details", "output"):
-            fields[name] = unescape(fields[name])
-        if fields["gpu_memory"] is not None:
-            fields["gpu_memory"] = peaks_from_text(fields["gpu_memory"])
-        fields["final"] = bool(fields["final"])
-        fields["properties"] = tuple(map(tuple, from_json(fields["properties"])))
-        yield Attempt(**fields)
 
 
 def count_verdicts(db: Database, run: int) -> dict[str, int]:
@@ -198,17 +127,16 @@ def count_verdicts(db: Database, run: int) -> dict[str, int]:
 
 
 def count_flakes(db: Database) -> list[tuple[str, int, int]]:
-    """Each flaky test, the runs in which it failed and then passed, and the runs it ran in."""
-    rows = db.execute(
-        """SELECT test, sum(failed * passed), count(*) FROM (
-            SELECT test,
-                max(CASE WHEN final = 0 AND cause <> 'contention'
-                    AND outcome IN ('failed', 'error') THEN 1 ELSE 0 END) AS failed,
-                max(CASE WHEN final = 1 AND outcome IN ('passed', 'xpassed')
-                    THEN 1 ELSE 0 END) AS passed
-            FROM attempts
-            WHERE outcome <> 'skipped' AND test IN (SELECT test FROM attempts WHERE final = 0)
-            GROUP BY test, run
-        ) AS by_run GROUP BY test HAVING sum(failed * passed) > 0"""
+    """Return each flaky test, the number of runs in which it was flaky, and in which it ran."""
+    retried: dict[tuple[str, int], list[Attempt]] = defaultdict(list)
+    for test, run, outcome, cause in db.execute(
+        """SELECT test, run, outcome, cause FROM attempts
+        WHERE (test, run) IN (SELECT test, run FROM attempts WHERE final = 0) ORDER BY ordinal"""
+    ):
+        retried[test, run].append(Attempt(test, outcome, cause=cause))
+    flakes = Counter(test for (test, _), attempts in retried.items() if is_flaky(attempts))
+    totals = db.execute(
+        """SELECT test, count(DISTINCT run) FROM attempts WHERE outcome <> 'skipped'
+        AND test IN (SELECT test FROM attempts WHERE final = 0) GROUP BY test"""
     )
-    return [(unescape(test), flaky, runs) for test, flaky, runs in rows]
+    return [(unescape(test), flakes[test], runs) for test, runs in totals if test in flakes]

@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_muster.history import sections
+from pytest_muster.history import sections, summary
 from pytest_muster.history.origin import state_of
 from pytest_muster.history.records import (
     CASE,
     ERRORS,
+    FAILURES,
     LEAK,
     NODE,
     Attempt,
@@ -20,58 +21,53 @@ from pytest_muster.history.records import (
     UsagePeriod,
     segments_of,
 )
-from pytest_muster.history.resume import tells_whole_story
 from pytest_muster.metrics.trends import recent_trends
-from pytest_muster.reports.advice import account_of
-from pytest_muster.reports.standings import Standing, ending_of, standings_of
-from pytest_muster.reports.timeline import Timeline, natural, timeline_of
+from pytest_muster.reports.advice import advise
+from pytest_muster.reports.timeline import Timeline, natural_key, timeline_of
 from pytest_muster.util.text import lines, one_line
 
 Json = dict[str, Any]
 
-# The worst first.
+# The worst comes first.
 STATUSES = ("failed", "error", "not run", "flaky", "passed", "xpassed", "xfailed", "skipped")
-MOST_TEXT = 20_000_000  # characters; more would make the page slow to open
+MOST_TEXT = 20_000_000  # More characters would make the page slow to open.
 _SHORT_MESSAGE = 120
 _MOST_TRENDS, _TREND_LENGTH = 2_000, 30
 _NO_ROOM = "The page has no room for this text. `muster report --junitxml FILE` writes it all."
 
 
-def status_of(standing: Standing) -> str:
-    if (deciding := standing.deciding) is None:
-        return "error" if standing.was_running else "not run"
-    if deciding.outcome in ("passed", "xpassed") and len(standing.attempts) > 1:
-        is_flaky = any(each.cause != "contention" for each in standing.attempts[:-1])
-        return "flaky" if is_flaky else deciding.outcome
-    return deciding.outcome
+def status_of(test: summary.TestSummary) -> str:
+    if (verdict := test.verdict) is None:
+        return "error" if test.was_running else "not run"
+    return "flaky" if summary.is_flaky(test.attempts) else verdict.outcome
 
 
 def tally_of(run: Run) -> dict[str, int]:
-    counts = Counter(map(status_of, standings_of(run).values()))
+    counts = Counter(map(status_of, summary.summaries_of(run).values()))
     return {status: counts[status] for status in STATUSES if counts[status]}
 
 
 def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
-    timeline, standings, texts = timeline_of(run), standings_of(run), _Texts()
-    places = {test: place for place, test in enumerate(standings)}
-    shares, advice = account_of(run, timeline)
+    timeline, summaries, texts = timeline_of(run), summary.summaries_of(run), _Texts()
+    indexes = {test: index for index, test in enumerate(summaries)}
+    shares, advice = advise(run, timeline)
     return {
         "run": _about(run, timeline),
         "statuses": STATUSES,
         "tests": {
-            "name": [one_line(each.test) for each in standings.values()],
-            "status": [STATUSES.index(status_of(each)) for each in standings.values()],
-            "undecided": [places[test] for test, each in standings.items() if not each.deciding],
+            "name": [one_line(each.test) for each in summaries.values()],
+            "status": [STATUSES.index(status_of(each)) for each in summaries.values()],
+            "undecided": [indexes[test] for test, each in summaries.items() if not each.verdict],
         },
-        "attempts": _attempts(run, timeline, places, texts),
-        "texts": list(texts.places),
-        "parts": [[part.start, part.collected, part.end] for part in timeline.parts],
+        "attempts": _attempts(run, timeline, indexes, texts),
+        "texts": list(texts.indexes),
+        "parts": [[each.start, each.collected, each.end] for each in timeline.segments],
         "lanes": [one_line(lane.worker) for lane in timeline.lanes],
-        "nodes": [_node(name, loads, timeline) for name, loads in timeline.nodes.items()],
+        "nodes": [_node(name, usage, timeline) for name, usage in timeline.nodes.items()],
         "shares": [share._asdict() for share in shares],
         "advice": [
             {**share._asdict(), "fact": fact, "change": change}
-            | {"tests": [[places[test], figure] for test, figure in tests]}
+            | {"tests": [[indexes[test], value] for test, value in tests]}
             for share, fact, change, tests in advice
         ],
         "findings": [
@@ -88,7 +84,7 @@ def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
 
 def _about(run: Run, timeline: Timeline) -> Json:
     settings = run.settings
-    facts = {
+    about = {
         "Case": settings.properties.get(CASE),
         "Shard": settings.properties.get("muster.shard"),
         "Host": run.process.host,
@@ -105,18 +101,18 @@ def _about(run: Run, timeline: Timeline) -> Json:
         "began": segments_of(run)[0].began,
         "length": timeline.length,
         "state": state_of(run),
-        "ending": ending_of(run),
+        "ending": summary.why_no_verdict(run),
         "exitCode": run.exit_code,
-        "isExplained": tells_whole_story(run),
-        "facts": [[name, one_line(str(value))] for name, value in facts.items() if value],
+        "isExplained": summary.exit_is_explained(run),
+        "facts": [[name, one_line(str(value))] for name, value in about.items() if value],
     }
 
 
 class _Texts:
-    """Each distinct text once. The first is empty."""
+    """Holds each distinct text once, by its index. The first is empty."""
 
     def __init__(self) -> None:
-        self.places = {"": 0}
+        self.indexes = {"": 0}
         self._size = 0
 
     @property
@@ -124,17 +120,17 @@ class _Texts:
         return self._size > MOST_TEXT
 
     def add(self, text: str) -> int:
-        if text not in self.places:
-            self.places[text] = len(self.places)
+        if text not in self.indexes:
+            self.indexes[text] = len(self.indexes)
             self._size += len(text)
-        return self.places[text]
+        return self.indexes[text]
 
 
-def _attempts(run: Run, timeline: Timeline, places: dict[str, int], texts: _Texts) -> Json:
+def _attempts(run: Run, timeline: Timeline, indexes: dict[str, int], texts: _Texts) -> Json:
     attempts, placed = run.attempts, {id(bar.attempt): bar for bar in timeline.bars}
     bars = [placed.get(id(attempt)) for attempt in attempts]
     return {
-        "test": [places[each.test] for each in attempts],
+        "test": [indexes[each.test] for each in attempts],
         "status": [STATUSES.index(each.outcome) for each in attempts],
         "start": [round(bar.start, 5) if bar else None for bar in bars],
         "duration": [round(each.duration, 5) for each in attempts],
@@ -142,14 +138,14 @@ def _attempts(run: Run, timeline: Timeline, places: dict[str, int], texts: _Text
         "lanes": [bar.lanes if bar else [] for bar in bars],
         "memory": [each.memory for each in attempts],
         "gpuMemory": [max(each.gpu_memory or [0]) for each in attempts],
-        "rest": [_rest(each, texts) for each in attempts],
+        "rest": [_details(each, texts) for each in attempts],
     }
 
 
-def _rest(attempt: Attempt, texts: _Texts) -> Json | None:
-    """What a plain pass does not have. Numbers are places among the texts."""
+def _details(attempt: Attempt, texts: _Texts) -> Json | None:
+    """Return the fields that a plain pass lacks. Numbers are indexes into the texts."""
     message, parts = attempt.message, []
-    if attempt.outcome in ("failed", "error") and texts.is_full:
+    if attempt.outcome in FAILURES and texts.is_full:
         parts = [("", _NO_ROOM)]
     elif (attempt.details or attempt.output) and not texts.is_full:
         parts = sections.split(attempt.details)
@@ -171,12 +167,12 @@ def _rest(attempt: Attempt, texts: _Texts) -> Json | None:
     return {name: value for name, value in rest.items() if value}
 
 
-def _node(name: str, loads: Sequence[UsagePeriod], timeline: Timeline) -> Json:
-    gpus = sorted({gpu for load in loads for gpu in load.gpus}, key=natural)
-    charts = [_chart(gpu, [(x, x.gpus[gpu]) for x in loads if gpu in x.gpus]) for gpu in gpus]
-    if loads:
-        charts.append(_chart("RAM", [(load, load.memory) for load in loads]) | {"isRam": True})
-    lanes = [place for place, lane in enumerate(timeline.lanes) if lane.node == name]
+def _node(name: str, usage: Sequence[UsagePeriod], timeline: Timeline) -> Json:
+    gpus = sorted({gpu for period in usage for gpu in period.gpus}, key=natural_key)
+    charts = [_chart(gpu, [(x, x.gpus[gpu]) for x in usage if gpu in x.gpus]) for gpu in gpus]
+    if ram := [(period, period.memory) for period in usage]:
+        charts.append(_chart("RAM", ram) | {"isRam": True})
+    lanes = [index for index, lane in enumerate(timeline.lanes) if lane.node == name]
     return {"name": one_line(name), "lanes": lanes, "charts": charts}
 
 
