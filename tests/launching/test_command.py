@@ -20,15 +20,15 @@ HANG_WITH_A_DAEMON = (
 # The hardest case: by then it has not even heard that the ranks have started.
 IT_OVERSLEEPS_ITS_TIMEOUT = (
     "import kit, time\n"
-    "from pytest_muster.tools.launch import attempt, peaks\n"
+    "from pytest_muster.tools.launch import attempt\n"
     "def oversleep(*_):\n"
     "    kit.wait_for('up0'), kit.wait_for('up1')\n"
     "    attempt.monotonic = lambda: time.monotonic() + 3600\n"
-    "peaks.Peaks.sample = oversleep\n"
+    "attempt.PeakSampler.sample = oversleep\n"
 )
 
 
-def patience(name, seconds):
+def time_limit(name, seconds):
     """A prelude that changes how long the launcher waits for something."""
     module = "from pytest_muster.tools.launch import attempt"
     return f"{module}\nassert attempt.{name}\nattempt.{name} = {seconds}\n"
@@ -103,7 +103,7 @@ def test_a_failure_stops_the_rest(muster_launch, script, fault, code, words):
 
 
 def test_a_rank_that_only_lost_its_peer_is_not_blamed(muster_launch, script):
-    muster_launch.prelude = patience("_FOR_THE_CAUSE", 60)
+    muster_launch.prelude = time_limit("_ROOT_CAUSE_SECONDS", 60)
     name = script(
         "import atexit",
         "if rank: wait_for('lost'); os._exit(5)",
@@ -114,7 +114,7 @@ def test_a_rank_that_only_lost_its_peer_is_not_blamed(muster_launch, script):
 
 
 def test_a_rank_that_raised_cannot_hang_at_its_exit(muster_launch, script):
-    muster_launch.prelude = patience("_TO_EXIT_AFTER_RAISING", 0.1)
+    muster_launch.prelude = time_limit("_EXIT_SECONDS", 0.1)
     result = muster_launch(script("threading.Timer(600, print).start()", "raise KeyError"))
     assert result["failure"].startswith("rank 0 raised KeyError, and was killed")
 
@@ -130,7 +130,7 @@ def test_an_error_that_is_only_printed_or_is_a_childs_is_no_failure(muster_launc
 
 
 def test_a_timeout_shows_where_ranks_were(muster_launch, script):
-    muster_launch.prelude = IT_OVERSLEEPS_ITS_TIMEOUT + patience("_FOR_STACKS", 60)
+    muster_launch.prelude = IT_OVERSLEEPS_ITS_TIMEOUT + time_limit("_STACKS_SECONDS", 60)
     result = muster_launch(
         "--ranks=2", "--timeout=3600", "--max-restarts=1", script(HANG_WITH_A_DAEMON)
     )

@@ -3,9 +3,8 @@ import json
 import pytest
 
 from pytest_muster.tools.launch import documents
-from pytest_muster.tools.launch.rank_mapping import read_mapping
-from pytest_muster.tools.launch.topology import read_topology
-from pytest_muster.tools.launch.traffic import read_matrix
+from pytest_muster.tools.launch.placement import read_matrix
+from pytest_muster.tools.launch.topology import read_mapping, read_topology
 from pytest_muster.util.files import FileError
 from support.clusters import cluster
 

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from pytest_muster.tools.launch import traffic
-from pytest_muster.tools.launch.placement import place
+from pytest_muster.tools.launch import placement
 from pytest_muster.tools.launch.topology import read_topology
 from support.clusters import cluster, machine
 
@@ -15,7 +14,7 @@ def costs_of(tmp_path):
     def read(document):
         (tmp_path / "cluster.json").write_text(json.dumps(document))
         topology = read_topology(tmp_path / "cluster.json")
-        return traffic.costs(topology, list(topology.gpus))
+        return placement.link_costs(topology, list(topology.gpus))
 
     return read
 
@@ -63,13 +62,13 @@ def test_chains_among_many_links(costs_of):
 def test_small_problems_are_solved_exactly(seed, ranks, gpus):
     flows, costs = random_problem(seed, ranks, gpus)
     least = min(total(flows, costs, each) for each in itertools.permutations(range(gpus), ranks))
-    assert total(flows, costs, place(flows, costs)) == pytest.approx(least)
+    assert total(flows, costs, placement.place(flows, costs)) == pytest.approx(least)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_larger_problems_end_where_no_swap_helps(seed):
     flows, costs = random_problem(seed, 10, 12)
-    placed = place(flows, costs)
+    placed = placement.place(flows, costs)
     found = total(flows, costs, placed)
     assert found < total(flows, costs, range(10))
     for a, b in itertools.combinations(range(12), 2):
@@ -78,16 +77,16 @@ def test_larger_problems_end_where_no_swap_helps(seed):
 
 
 def test_ranks_stay_in_order_when_nothing_is_gained(costs_of):
-    assert place(traffic.ring(12), costs_of(cluster(3, 4))) == list(range(12))
+    assert placement.place(placement.ring(12), costs_of(cluster(3, 4))) == list(range(12))
 
 
 @pytest.mark.slow
 def test_512_ranks_keep_their_heavy_groups_on_one_machine(costs_of):
     shuffled = random.Random(0).sample(range(512), 512)
     groups = [shuffled[at : at + 8] for at in range(0, 512, 8)]
-    flows = traffic.ring(512)
+    flows = placement.ring(512)
     for group in groups:
         for a, b in itertools.permutations(group, 2):
             flows[a][b] = 100
-    placed = place(flows, costs_of(cluster(64, 8)))
+    placed = placement.place(flows, costs_of(cluster(64, 8)))
     assert all(len({placed[rank] // 8 for rank in group}) == 1 for group in groups)

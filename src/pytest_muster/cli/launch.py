@@ -17,26 +17,31 @@ from pytest_muster.cli.common import (
     show_json,
     write_out,
 )
-from pytest_muster.tools.launch import job
-from pytest_muster.tools.launch.request import LAUNCHERS, PLAN, RING, LaunchError, Request
+from pytest_muster.tools.launch import runner
+from pytest_muster.tools.launch.request import LAUNCHERS, PLAN, RING, LaunchError, LaunchRequest
 from pytest_muster.tools.launch.results import LaunchResult
 from pytest_muster.util.files import FileError
 
 _INTERRUPTED = 2
-_OF_A_RANK = ("rank", "exit_code", "gpu", "peak_memory_bytes", "peak_gpu_memory_bytes")
-_OF_A_LAUNCH = ("ok", "failure", "failed_rank", "timed_out", "restarts", "seconds")
+_RANK_KEYS = ("rank", "exit_code", "gpu", "peak_memory_bytes", "peak_gpu_memory_bytes")
+_LAUNCH_KEYS = ("ok", "failure", "failed_rank", "timed_out", "restarts", "seconds")
 
 
 def main(arguments: list[str]) -> int:
     options = vars(_parser().parse_args(arguments))
     as_json, is_module, by_paddle = map(options.pop, ("json", "module", "enable_auto_mapping"))
     program = options.pop("program")
-    program = ["-m"] * is_module + (program[1:] if program[:1] == ["--"] else program)
+    if program[:1] == ["--"]:
+        del program[0]
+    if is_module:
+        program.insert(0, "-m")
     options["auto_map"] |= by_paddle
     options["traffic"] = options["traffic"] or (PLAN if by_paddle else RING)
     try:
-        request = Request(program, cwd=Path.cwd(), project=Path.cwd(), env=os.environ, **options)
-        result = job.run(request, None if as_json else write_out)
+        request = LaunchRequest(
+            program, cwd=Path.cwd(), project=Path.cwd(), env=os.environ, **options
+        )
+        result = runner.run(request, None if as_json else write_out)
     except (LaunchError, FileError) as error:
         raise CommandError(str(error)) from None
     except KeyboardInterrupt:
@@ -66,12 +71,12 @@ def _parser() -> Parser:
     add("--auto-map", action="store_true", help="put the heaviest traffic on the fastest links")
     add("--traffic", metavar="ring|plan|FILE", type=_traffic, help="for --auto-map; default: ring")
     add(
-        "--enable_auto_mapping", metavar="BOOL", type=_truth, default=False,
+        "--enable_auto_mapping", metavar="BOOL", type=_boolean, default=False,
         help="Paddle's spelling of --auto-map --traffic=plan",
     )  # fmt: skip
     add("--host", help="this machine's address or name, in a file that has several")
     add(
-        "--master-port", metavar="PORT", type=int, default=Request.master_port,
+        "--master-port", metavar="PORT", type=int, default=LaunchRequest.master_port,
         help="where several machines meet; default: %(default)s",
     )  # fmt: skip
     add("--log-dir", "--log_dir", metavar="DIR", type=Path, default="log", help="default: log")
@@ -89,18 +94,18 @@ def _traffic(text: str) -> str | Path:
     return text if text in (RING, PLAN) else Path(text)
 
 
-def _truth(text: str) -> bool:
+def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "on", "yes", "1", "false", "off", "no", "0", ""):
         raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
     return text.lower() in ("true", "on", "yes", "1")
 
 
 def _as_json(result: LaunchResult) -> dict[str, object]:
-    return {name: getattr(result, name) for name in _OF_A_LAUNCH} | {
+    return {name: getattr(result, name) for name in _LAUNCH_KEYS} | {
         "log_dir": str(result.log_dir),
         "mapping": str(result.mapping) if result.mapping else None,
         "ranks": [
-            {name: getattr(rank, name) for name in _OF_A_RANK} | {"log": str(rank.log)}
+            {name: getattr(rank, name) for name in _RANK_KEYS} | {"log": str(rank.log)}
             for rank in result.ranks
         ],
     }

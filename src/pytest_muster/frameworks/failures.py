@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-# After these, only a new process can use the GPU.
+# After these errors, only a new process can use the GPU.
 _STICKY = re.compile(
     "an illegal memory access was encountered|the launch timed out and was terminated"
     "|device-side assert triggered|hardware stack error|an illegal instruction was encountered"
@@ -21,8 +21,8 @@ _OUT_OF_GPU_MEMORY = re.compile(
     r"|device\(s\) is/are busy or unavailable"
 )
 _OUT_OF_RAM = re.compile("DefaultCPUAllocator: (can't allocate|not enough)|Cannot allocate memory")
-# What a rank hears when another has died or left.
-_ECHO = re.compile(
+# A rank gets these errors when another has died or left.
+_SECONDARY = re.compile(
     "Connection (reset|closed) by peer|Broken pipe|remote process exited|[Ss]ocket closed"
     "|Failed to recv, got 0 bytes|Connection was likely closed"
 )
@@ -41,7 +41,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 def _find(pattern: re.Pattern[str], error: BaseException) -> str | None:
     for each in _chain(error):
-        # Arguments rather than str(), which runs the suite's code.
+        # The arguments are searched, because str() would run the suite's code.
         for text in each.args:
             if isinstance(text, str) and (match := pattern.search(text)):
                 return match.group()
@@ -63,8 +63,8 @@ def is_out_of_ram(error: BaseException) -> bool:
 
 
 def is_secondary(error: BaseException) -> bool:
-    return bool(_find(_ECHO, error))
+    return bool(_find(_SECONDARY, error))
 
 
 def looks_secondary(text: str) -> bool:
-    return bool(_ECHO.search(text))
+    return bool(_SECONDARY.search(text))

@@ -24,9 +24,9 @@ class Generators:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[SimpleNamespace]:
-        """Note the seeding of Python's generators, whose state does not show it afterwards.
+        """Record which of Python's generators get seeded, because their state does not show it.
 
-        The result's `state` becomes that of the `random` module, if the block has seeded that.
+        If the block seeds the `random` module, the result's `state` becomes that module's state.
         """
         seeding = SimpleNamespace(state=None, is_seeded=False)
         seed_one, seed_module = random.Random.seed, random.seed

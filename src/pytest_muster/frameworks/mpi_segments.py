@@ -17,7 +17,7 @@ def of_process(pid: int) -> set[str]:
 
 
 def unlink(pid: int) -> None:
-    """Once every process has attached them. After a kill, nothing could name them."""
+    """Call this once all processes have attached the segments. A kill loses their names."""
     for path in of_process(pid):
         with contextlib.suppress(OSError):
             os.unlink(path)

@@ -13,10 +13,10 @@ from unittest import mock
 
 from pytest_muster.processes.service import call_owner
 
-_OBJECT_STORE_BYTES = 512 * 2**20  # Ray would take 30% of RAM; what does not fit goes to disk
+_OBJECT_STORE_BYTES = 512 * 2**20  # Ray would take 30% of RAM; what does not fit goes to disk.
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",  # nothing can listen on port 0
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",  # Nothing can listen on port 0.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 # Despite its name, this is what keeps Ray on loopback on Linux.
@@ -28,7 +28,7 @@ OF_OTHER_CLUSTERS = (
 
 
 def switches() -> dict[str, str]:
-    """For a private cluster. With its own token, it takes nobody else, and no other takes us."""
+    """The variables of a private cluster. Its token keeps others out, and us out of theirs."""
     return QUIET | ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
@@ -49,17 +49,17 @@ def start(folder: str, cpus: int, **options: object) -> str:
     import ray
     from ray._private import services
 
-    # The raylet starts tasks and actors, which need the caches in the true one.
-    services.start_raylet = _at_home(home, services.start_raylet)
+    # The raylet starts tasks and actors, which need the caches in the real home folder.
+    services.start_raylet = _with_home(home, services.start_raylet)
     context = ray.init(
         address="local", num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES,
-        resources={"TPU": 0},  # finding TPUs would ask a metadata server too
+        resources={"TPU": 0},  # Detecting TPUs would ask a metadata server too.
         include_dashboard=False, log_to_driver=False, _temp_dir=folder, **options,
     )  # fmt: skip
     return str(context.address_info["gcs_address"])
 
 
-def _at_home(home: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_home(home: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> Any:
         with mock.patch.dict(os.environ, HOME=home):

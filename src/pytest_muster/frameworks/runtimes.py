@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_muster.machine import cuda
 
-_SIGNS = (
+_RUNTIMES = (
     ("CUDA", "torch.cuda", "is_initialized"),
     ("MPI", "mpi4py.MPI", "Is_initialized"),
     ("a JAX backend", "jax._src.xla_bridge", "backends_are_initialized"),
@@ -19,8 +19,8 @@ _SIGNS = (
 def started() -> str | None:
     if cuda.driver_started():
         return "CUDA"
-    for name, module, question in _SIGNS:
-        ask: Any = getattr(sys.modules.get(module), question, None)
-        if ask and ask() is True:
+    for name, module, function in _RUNTIMES:
+        is_started: Any = getattr(sys.modules.get(module), function, None)
+        if is_started and is_started() is True:
             return name
     return None

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-# The libraries behind these all fall back on OMP_NUM_THREADS.
+# The libraries behind these variables all fall back on OMP_NUM_THREADS.
 _COMPUTE = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
@@ -18,7 +18,7 @@ _OMP_PAUSE_SOFT = 1
 
 
 def unclaimed(environ: Mapping[str, str]) -> list[str]:
-    """The variables that muster may set, given those that the user has."""
+    """The variables that muster may set without overriding the user's choice."""
     names = (_COMPILE,) if "OMP_NUM_THREADS" in environ else VARIABLES
     return [name for name in names if name not in environ]
 
@@ -36,10 +36,10 @@ def resize_pools(names: list[str]) -> None:
         setattr(inductor, "compile_threads", _count(_COMPILE))  # noqa: B010
     if "OMP_NUM_THREADS" not in names:
         return
-    had_it = "KMP_DUPLICATE_LIB_OK" in os.environ
+    was_set = "KMP_DUPLICATE_LIB_OK" in os.environ
     import threadpoolctl
 
-    if not had_it:  # threadpoolctl sets it as it loads.
+    if not was_set:  # threadpoolctl sets this variable as it loads.
         os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
     count = _count("OMP_NUM_THREADS")
     blas_is_ours = {"MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"} <= set(names)

@@ -17,17 +17,17 @@ class Allocator(NamedTuple):
 
 def _started() -> Any:
     torch: Any = sys.modules.get("torch")
-    if not isinstance(torch, ModuleType):  # absent, or a mock that would count our calls
+    if not isinstance(torch, ModuleType):  # It is absent, or a mock that would count our calls.
         return None
     started = getattr(getattr(torch, "cuda", None), "is_initialized", None)
-    # Tests for machines without a GPU often replace it, with a mock or with one that raises.
+    # Tests for machines without a GPU often replace this function, and theirs may raise.
     with contextlib.suppress(BaseException):
         return torch if isinstance(started, FunctionType) and started() is True else None
     return None
 
 
 def _devices_in_use(torch: Any) -> list[int]:
-    # Asking any other device would create a context on it.
+    # Querying a device that has no context would create one.
     has_context = getattr(getattr(torch, "_C", None), "_cuda_hasPrimaryContext", lambda _: True)
     return [device for device in range(torch.cuda.device_count()) if has_context(device)]
 
@@ -76,7 +76,7 @@ def allocated() -> int:
 
 
 def drop_workspaces() -> None:
-    """cuBLAS takes these from the allocator at its first use, and would keep them."""
+    """Free the workspaces that cuBLAS takes from the allocator at its first use and keeps."""
     if torch := _started():
         with contextlib.suppress(Exception):
             torch._C._cuda_clearCublasWorkspaces()

@@ -1,6 +1,7 @@
 """What CUDA has done in this process, whichever framework drove it.
 
 Nothing here loads libcuda, initialises it or creates a context, so asking changes no answer.
+This module must import nothing of muster's.
 """
 
 import ctypes
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 
 _NOT_INITIALIZED = 3
-# Errors after which only a new process can use the GPU.
+# After these errors, only a new process can use the GPU.
 _STICKY = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 _LIBRARY = "libcuda.so.1"
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")  # the last two on Jetson and WSL
@@ -34,7 +35,7 @@ def has_device_files() -> bool:
 def driver_started() -> bool:
     """Whether this process has called `cuInit`, so that its forked children cannot use CUDA.
 
-    Such a child itself answers False: ask in the parent.
+    A forked child itself gets False, so call this in the parent.
     """
     cuda = _loaded()
     return cuda is not None and cuda.cuDeviceGetCount(byref(c_int())) != _NOT_INITIALIZED
@@ -59,7 +60,7 @@ def fault() -> str | None:
 def active_devices() -> list[str]:
     """UUIDs, as NVML spells them, of the devices where this process has its primary context.
 
-    Empty if the driver no longer answers.
+    The list is empty if the driver no longer answers.
     """
     cuda = _loaded()
     if cuda is None:

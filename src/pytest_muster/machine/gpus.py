@@ -1,4 +1,14 @@
-"""GPUs as the rest of the package sees them, whoever makes them."""
+"""GPUs as the rest of the package sees them, whoever makes them.
+
+To add a vendor:
+
+1. Implement `Driver` in a new module of this package, as `nvidia.py` does.
+2. Return it from `open_driver`, and import the module only once its library is found.
+3. Search the package for CUDA_VISIBLE_DEVICES, and treat the vendor's variable in the same way.
+
+That is enough to lease GPUs and measure their memory. The checks for a started or broken device
+inside a worker are separate: see `cuda.py`, and `torch_cuda.py` and `failures.py` in `frameworks`.
+"""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -14,11 +24,11 @@ class Gpu:
     index: int  # The card's number in the vendor's tools. Partitions share it, so key on `uuid`.
     model: str
     total: int
-    free: int  # At discovery, so without what other programs hold.
+    free: int  # what other programs had left free at discovery
     capability: tuple[int, int] | None = None
     exclusive: bool = False  # Only one process at a time can have a context on it.
     shares_host_memory: bool = False  # `total` and `free` are then the host's RAM.
-    partition: bool = False  # A slice of a card, such as a MIG instance.
+    partition: bool = False  # a slice of a card, such as a MIG instance
 
 
 class GpuError(Exception):
@@ -31,7 +41,7 @@ class Driver(Protocol):
     It keeps working in a forked child. Queries raise `GpuError` when the driver fails.
     """
 
-    gpus: list[Gpu]  # Those that the caller's environment allows, in the caller's order.
+    gpus: list[Gpu]  # the GPUs that the caller's environment allows, in the caller's order
 
     def free(self, gpu: Gpu) -> int:
         """Bytes that nobody holds now."""
@@ -55,7 +65,7 @@ def open_driver(environ: Mapping[str, str]) -> Driver | None:
     if visible is not None and visible.strip() in ("", "-1"):
         return None
     try:
-        # Importing pynvml only to hear that the library is missing would slow every CPU-only run.
+        # The library is tried first, because importing pynvml would slow every CPU-only run.
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return None

@@ -56,7 +56,7 @@ def memory(root: Path = ROOT) -> Memory:
     for folder in _cgroups("memory", root):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
-            # The page cache counts as usage, but it gives way.
+            # The page cache counts as usage, but the kernel frees it on demand.
             stat = folder / "memory.stat"
             used = _counter(stat, "anon") + _counter(stat, "total_rss") + _counter(stat, "shmem")
             total = min(total, int(limit[0]))

@@ -46,6 +46,8 @@ def open_nvidia(visible: str | None) -> "NvidiaDriver | None":
 
 
 class NvidiaDriver:
+    """The `Driver` for NVIDIA. It owns this process's NVML session and device handles."""
+
     def __init__(self) -> None:
         self.gpus: list[Gpu] = []
         self._started_in: int | None = os.getpid()
@@ -65,7 +67,7 @@ class NvidiaDriver:
             return None
         held: dict[int, int | None] = {}
         for row in rows:
-            # A context is never free, so zero is a container's way of not telling.
+            # A context always takes memory, so zero means that a container hides the figure.
             held[row.pid] = (held.get(row.pid) or 0) + (row.usedGpuMemory or 0) or None
         return held
 
@@ -96,7 +98,7 @@ def _discover(visible: str | None) -> list[Gpu]:
 
 
 def _read_card(index: int) -> _Card | None:
-    """None for a card that a device cgroup denies, which CUDA does not number either."""
+    """Return None for a card that a device cgroup denies, which CUDA does not number either."""
     try:
         with _explained(f"read GPU {index}"):
             handle = _optional(pynvml.nvmlDeviceGetHandleByIndex, index)
@@ -111,7 +113,7 @@ def _read_card(index: int) -> _Card | None:
                 devices[name] = devices[f"MIG-{uuid}/{outer}/{inner}"] = [name]
             return _Card(index, uuid, devices)
     except GpuError as error:
-        # Raised only if the card is wanted: people mask a dead GPU to keep using the others.
+        # The error is raised only if the card is wanted, because people mask a dead GPU.
         return _Card(index, error=error)
 
 

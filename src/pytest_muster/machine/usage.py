@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Collection, Mapping
-from os import close, read, write  # the real ones, whatever a test puts in their place
+from os import close, read, write  # A test may replace these functions in `os`.
 from os import open as open_file
 from typing import NamedTuple
 
@@ -14,14 +14,14 @@ _FIELDS = re.compile(rb"^(VmHWM|RssAnon|RssFile|RssShmem):\s*(\d+)", re.MULTILIN
 
 
 class Ram(NamedTuple):
-    """Without mapped files such as libraries, which are shared and can be dropped."""
+    """Resident bytes, without mapped files such as libraries, which can be shared or dropped."""
 
     now: int
     peak: int
 
 
 def ram(pid: int | str = "self") -> Ram | None:
-    # Not ru_maxrss, which a child inherits from its parent.
+    # ru_maxrss would not do, because a child inherits it from its parent.
     try:
         descriptor = open_file(f"/proc/{pid}/status", os.O_RDONLY)
     except OSError:
@@ -49,7 +49,7 @@ def reset_ram_peak() -> bool:
 
 
 def proportional_ram(pid: int) -> int:
-    """A process's share of what it holds. Slower, but forked children count only once."""
+    """A process's share of what it holds. It is slower than `ram`, but counts shared pages once."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
         sizes = re.findall(rb"^Pss_(?:Anon|Shmem):\s*(\d+)", file.read(), re.MULTILINE)
         return sum(int(size) << 10 for size in sizes)
@@ -57,7 +57,7 @@ def proportional_ram(pid: int) -> int:
 
 
 def gpu_share(figures: Mapping[int, int | None] | None, pids: Collection[int]) -> int | None:
-    """What these processes hold by a driver's figures for one GPU. None if it cannot be told."""
+    """What these processes hold by a driver's figures for one GPU. None means unknown."""
     if figures is None:
         return None
     sizes = [size for pid, size in figures.items() if pid in pids]

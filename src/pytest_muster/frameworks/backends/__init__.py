@@ -8,18 +8,18 @@ from typing import NamedTuple
 from pytest_muster.frameworks.backends.base import Backend, RankContext
 
 
-class Known(NamedTuple):
-    adapter: str  # module and class, in this package
+class BackendEntry(NamedTuple):
+    adapter: str  # "module.Class", in this package
     needs: str | None = None  # the module that must be installed
-    install: str = ""
+    install: str = ""  # what follows `pip install` in the hint
 
 
 BUILT_IN = {
-    "gloo": Known("torch_group.Gloo", "torch", "torch"),
-    "nccl": Known("torch_group.Nccl", "torch", "torch"),
-    "mpi": Known("mpi.Mpi", "mpi4py", "mpi4py mpich"),
-    "jax": Known("jax_cluster.Jax", "jax", "jax"),
-    "env": Known("torch_group.Variables"),
+    "gloo": BackendEntry("torch_group.Gloo", "torch", "torch"),
+    "nccl": BackendEntry("torch_group.Nccl", "torch", "torch"),
+    "mpi": BackendEntry("mpi.Mpi", "mpi4py", "mpi4py mpich"),
+    "jax": BackendEntry("jax_cluster.Jax", "jax", "jax"),
+    "env": BackendEntry("torch_group.EnvOnly"),
 }
 
 

@@ -1,4 +1,13 @@
-"""What every back end does: torchrun's variables, and a port that is ours alone."""
+"""The base class of back ends, and what they share: torchrun's variables and a reserved port.
+
+To add a back end:
+
+1. Subclass `Backend` in a new module of this package. Most need only `join`. Import the
+   framework inside methods, and listen only on `self.place.site.address`.
+2. Add it to `BUILT_IN` in `__init__.py`. The `ranks` marker and `muster doctor` read that table.
+3. If the framework is unsafe to fork once started, add it to `frameworks/runtimes.py`.
+4. Add a row to the table in docs/ranks.md, and a test to tests/ranks/test_backends.py.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +20,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+MOST_RANKS = 126  # One message starts a gang, with two descriptors a rank, and Linux allows 253.
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
@@ -21,7 +31,7 @@ class NodeRanks(NamedTuple):
     ranks: range
     node_rank: int = 0
     nodes: int = 1
-    address: str = LOOPBACK  # as the gang's other machines reach this one
+    address: str = LOOPBACK  # where the gang's other machines reach this one
     master_address: str = LOOPBACK
 
 
@@ -32,7 +42,7 @@ class RankContext(NamedTuple):
     size: int
     gpus_per_rank: int
     folder: Path  # shared by the ranks on this machine
-    gather: Callable[[Any], list[Any]]  # waits for every rank, and returns what each one passed
+    gather: Callable[[Any], list[Any]]  # Waits for every rank, and returns what each one passed.
     site: NodeRanks
 
     @property
@@ -41,11 +51,11 @@ class RankContext(NamedTuple):
 
 
 class SyncState(NamedTuple):
-    """Where a rank stands after a test. A gang is reused only if all its ranks are in step."""
+    """A rank's state after a test. A gang is reused only if all its ranks are in step."""
 
-    sound: bool = True
-    counts: tuple[tuple[object, int], ...] = ()  # ranks that have a count must agree on it
-    balances: tuple[tuple[object, int], ...] = ()  # these must add up to zero
+    sound: bool = True  # False if this rank cannot run another test
+    counts: tuple[tuple[object, int], ...] = ()  # Ranks that have a count must agree on it.
+    balances: tuple[tuple[object, int], ...] = ()  # Each balance must add up to zero.
 
 
 def in_step(sync_states: list[SyncState]) -> bool:
@@ -83,7 +93,18 @@ def _interface_with(address: str) -> str | None:
     return next((name for name, own in interfaces if address in [a.address for a in own]), None)
 
 
+def reserve_port(address: str) -> socket.socket:
+    """Bind a free port without listening, so the kernel hands it to nobody but a server of ours."""
+    held = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    held.bind((address, 0))
+    for option in socket.SO_REUSEADDR, socket.SO_REUSEPORT:
+        held.setsockopt(socket.SOL_SOCKET, option, 1)
+    return held
+
+
 class Backend:
+    """Owns one rank's connection to its gang. Every rank calls the methods in the order below."""
+
     spins = False  # whether a rank keeps a core busy while it waits for others
 
     def __init__(self, place: RankContext) -> None:
@@ -92,38 +113,40 @@ class Backend:
         self._socket: socket.socket | None = None
 
     def prepare(self) -> None:
-        """Called before the suite is imported, in a process that collects for itself."""
+        """Reserve `self.port` on rank 0's machine. An override must call this one first.
+
+        In a process that collects for itself, this runs before the suite is imported.
+        """
         if interface := _interface_with(self.place.site.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-        self._reserve_port()
+        self._reserve_master_port()
 
     def join(self) -> None:
-        """Called before the first test."""
+        """Connect to the other ranks, once, before the first test."""
 
     def begin_test(self) -> None:
-        pass
+        """Reset whatever the previous test may have left in the framework."""
 
     def is_communicating(self, frame: FrameType) -> bool:
-        """Whether the main thread, stuck at this frame, waits for other ranks."""
+        """Whether the main thread, stuck at this frame, waits for other ranks.
+
+        A watchdog thread asks this during a test, to find deadlocks before the timeout.
+        """
         return False
 
     def sync_state(self) -> SyncState:
+        """Describe this rank after a test, so that a gang that is out of step gets replaced."""
         return SyncState()
 
     def leave(self) -> None:
-        """Called on every rank of a healthy gang as it ends."""
+        """Disconnect. Only the ranks of a healthy gang get here."""
 
-    def _reserve_port(self) -> None:
-        # Bound but not listening: the kernel gives it to nobody else, and a server can still bind.
+    def _reserve_master_port(self) -> None:
         if self.place.rank == 0:
             if self._socket:
                 self._socket.close()
-            address = self.place.site.address
-            self._socket = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-            self._socket.bind((address, 0))
-            for option in socket.SO_REUSEADDR, socket.SO_REUSEPORT:
-                self._socket.setsockopt(socket.SOL_SOCKET, option, 1)
+            self._socket = reserve_port(self.place.site.address)
         self.port = self.place.gather(self._socket and self._socket.getsockname()[1])[0]
         os.environ["MASTER_PORT"] = str(self.port)

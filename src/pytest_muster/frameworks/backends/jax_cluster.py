@@ -12,16 +12,16 @@ from pytest_muster.frameworks.backends.base import Backend, SyncState
 
 _COORDINATOR = """
 import sys
-sys.path[:] = filter(None, sys.path)  # the working directory may hide a standard module
+sys.path[:] = filter(None, sys.path)  # The working directory may hide a standard module.
 import os, signal
-for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # a whole job may be sent these
+for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # A whole job may be sent these.
     signal.signal(number, signal.SIG_IGN)
 sys.path[:] = sys.argv[3:]
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # as importing jax does
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Importing jax would set this.
 from jaxlib import _jax
 service = _jax.get_distributed_runtime_service(sys.argv[1], int(sys.argv[2]))
 os.write(1, b".")
-if not os.read(0, 1):  # rank 0 is dead, and the gang's keeper will end this process
+if not os.read(0, 1):  # Rank 0 is dead, and the gang's reaper will end this process.
     signal.pause()
 service.shutdown()
 """
@@ -50,7 +50,7 @@ class _Coordinator:
 
 class Jax(Backend):
     def prepare(self) -> None:
-        # This must come before any use of a backend, which importing the suite may be.
+        # JAX must be initialized before it uses a backend, and importing the suite may use one.
         super().prepare()
         rank, size, gpus, _, _, site = self.place
         os.environ["no_grpc_proxy"] = site.master_address  # noqa: SIM112
@@ -77,7 +77,7 @@ class Jax(Backend):
     def join(self) -> None:
         import jax
 
-        jax.devices()  # the first use of a backend waits for every process
+        jax.devices()  # The first use of a backend waits for every process.
 
     def is_communicating(self, frame: FrameType) -> bool:
         return f"{os.sep}jax{os.sep}" in frame.f_code.co_filename

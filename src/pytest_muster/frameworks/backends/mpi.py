@@ -1,6 +1,6 @@
-"""MPI. `mpiexec` starts one small proxy for each rank, which hands its place in the job over.
+"""MPI ranks, which muster starts and supervises like any others.
 
-So ranks start, and are supervised, like any others.
+`mpiexec` starts only a small proxy for each rank, which passes its MPI identity on to that rank.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    # One host, so nothing needs to listen beyond loopback.
+    # The job is on one host, so nothing needs to listen beyond loopback.
     "OMPI_MCA_btl": "^tcp",
     "HYDRA_IFACE": LOOPBACK_INTERFACE,
     "MPIR_CVAR_CH3_INTERFACE_HOSTNAME": LOOPBACK,
@@ -46,9 +46,9 @@ _DEFAULTS = {
     "FI_SOCKETS_IFACE": LOOPBACK_INTERFACE,
     "UCX_TLS": "^tcp",
 }
-_MOST_GFORKER_VARIABLES = 180  # it refuses 194, and adds some of its own
-_MOST_COMMUNICATORS = 200  # MPICH runs out at 2,048, and tests make their own
-# mpi4py's methods are native and leave no frame, so the calling line has to tell.
+_MOST_GFORKER_VARIABLES = 180  # gforker refuses 194 variables, and adds some of its own.
+_MOST_COMMUNICATORS = 200  # MPICH runs out at 2,048, and tests make their own.
+# mpi4py's methods are native and leave no frame, so this is matched against the calling line.
 _BLOCKING_CALL = re.compile(
     r"\.(barrier|bcast|(all)?(reduce|gatherv?)|reduce_scatter\w*|scatterv?|alltoall[vw]?|(ex)?scan"
     r"|s?send|recv|sendrecv\w*|m?probe|wait(all|any|some)|dup|split_type|create_\w+)\("
@@ -79,27 +79,27 @@ class Mpi(Backend):
 
     def __init__(self, place: RankContext) -> None:
         super().__init__(place)
-        self._worlds: list[Any] = []  # the true one, and then one for each test
+        self._worlds: list[Any] = []  # the original COMM_WORLD, then one for each test
 
     def prepare(self) -> None:
         super().prepare()
         for name in filter(_INHERITED_JOB.match, list(os.environ)):
             del os.environ[name]
         os.environ.update(_DEFAULTS | dict(os.environ))
-        with socket.socket(socket.AF_UNIX) as door:
-            # Relative, because a socket's path is limited to about a hundred bytes.
+        with socket.socket(socket.AF_UNIX) as listener:
+            # The path is relative, because a socket's path is limited to about a hundred bytes.
             here = os.getcwd()
             os.chdir(self.place.folder)
-            door.bind(f"mpi{self.place.rank}")
+            listener.bind(f"mpi{self.place.rank}")
             os.chdir(here)
-            door.listen()
+            listener.listen()
             self.place.gather(None)
             launcher = self._launch() if self.place.rank == 0 else None
-            door.settimeout(0.1)
-            while not (proxy := _accept(door)):
+            listener.settimeout(0.1)
+            while not (proxy := _accept(listener)):
                 if launcher and launcher.poll() is not None:
                     raise RuntimeError(f"mpiexec failed:\n{self._log.read_text(errors='replace')}")
-        self._proxy = proxy  # it lives until this closes
+        self._proxy = proxy  # The proxy exits when this channel closes.
         job, descriptors = proxy.receive()
         os.environ.update(job | {"PMI_FD": str(descriptors[0])} if descriptors else job)
 
@@ -141,10 +141,10 @@ class Mpi(Backend):
             self._worlds.append(mpi.Intracomm(mpi.COMM_WORLD))
         self._worlds.append(self._worlds[0].Dup())
         self._worlds[-1].Set_name("MPI_COMM_WORLD")
-        _put_behind_comm_world(self._worlds[-1])
+        _replace_comm_world(self._worlds[-1])
         if len(self._worlds) == 2:
             self.place.gather(None)
-            mpi_segments.unlink(os.getpid())  # a gang that fails is never finalized
+            mpi_segments.unlink(os.getpid())  # A gang that fails would leave them behind.
 
     def is_communicating(self, frame: FrameType) -> bool:
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
@@ -156,27 +156,27 @@ class Mpi(Backend):
 
     def leave(self) -> None:
         if self._worlds:
-            _put_behind_comm_world(self._worlds[0])
+            _replace_comm_world(self._worlds[0])
         finalize()
 
 
 def finalize() -> None:
-    """As mpi4py does when an interpreter ends. Ranks exit without that step."""
+    """Finalize MPI. mpi4py does so when an interpreter ends, but ranks exit without that step."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() is True and not mpi.Is_finalized():
         mpi.Finalize()
 
 
-def _put_behind_comm_world(communicator: Any) -> None:
-    # In place, since test modules keep references to the object.
+def _replace_comm_world(communicator: Any) -> None:
+    # The object is overwritten in place, because test modules keep references to it.
     mpi = sys.modules["mpi4py.MPI"]
     target, source = mpi._addressof(mpi.COMM_WORLD), mpi._addressof(communicator)
     ctypes.memmove(target, source, mpi._sizeof(communicator))
 
 
-def _accept(door: socket.socket) -> Channel | None:
+def _accept(listener: socket.socket) -> Channel | None:
     try:
-        return Channel(adopt(door.accept()[0].detach()))
+        return Channel(adopt(listener.accept()[0].detach()))
     except TimeoutError:
         return None
 

@@ -10,47 +10,54 @@ import select
 import socket
 import sys
 from collections import Counter
-from time import sleep  # the real one, whatever a test puts in its place
+from time import sleep  # A test may replace `time.sleep`.
 from types import FrameType
 from typing import Any
 
 from pytest_muster.frameworks.backends.base import Backend, RankContext, SyncState
 
-_LOOKS_FOR_IDLENESS = 10
+_IDLE_CHECKS = 10
+
+
+def serve_store(listener: socket.SocketType) -> Any:
+    """Serve torch's `env://` as torchrun's agent does, for as long as the result is kept.
+
+    torch's own server would listen on every interface. This waits for the first client and then
+    detaches the socket, because starting the store can spend seconds on the host's name.
+    """
+    poll = select.poll()
+    poll.register(listener, select.POLLIN)
+    poll.poll()
+    from torch.distributed import TCPStore
+
+    address, port = listener.getsockname()[:2]
+    return TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 class _Torch(Backend):
     def __init__(self, place: RankContext) -> None:
         super().__init__(place)
+        self._group: Any = None
         self._store: Any = None
-        self._store_was_used = False
 
-    def _offer_store(self) -> None:
-        """Serve `env://` as torchrun's agent does. torch's own would listen on every interface."""
+    def _start_store_thread(self) -> None:
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-        if listener := self._socket:
-            self._socket = None
-            listener.listen(self.place.size * 4)
-            _thread.start_new_thread(self._serve_store, (listener,))
+        if self._socket:
+            self._socket.listen(self.place.size * 4)
+            _thread.start_new_thread(self._serve_store, (self._socket,))
         self.place.gather(None)
 
     def _serve_store(self, listener: socket.socket) -> None:
-        # Only once it is wanted: starting it asks for our host's name, which can take seconds.
-        poll = select.poll()
-        poll.register(listener, select.POLLIN)
-        poll.poll()
-        self._store_was_used = True
-        self._store = sys.modules["torch.distributed"].TCPStore(
-            self.place.site.address, self.port, is_master=True, wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )  # fmt: skip
+        self._store = serve_store(listener)
 
     def is_communicating(self, frame: FrameType) -> bool:
         return frame.f_code.co_filename.endswith("distributed_c10d.py") or _has_open_collective()
 
 
 def _has_open_collective() -> bool:
-    """Asks the flight recorder, which also knows of collectives issued from C++, as DDP's are."""
+    """Ask the flight recorder, which also knows of collectives issued from C++, as DDP's are."""
     native = getattr(getattr(sys.modules.get("torch"), "_C", None), "_distributed_c10d", None)
     for name in "_dump_fr_trace", "_dump_nccl_trace":
         if dump := getattr(native, name, None):
@@ -71,30 +78,27 @@ def _are_all_retired(group: object, trace: dict[str, Any]) -> bool:
 
 def _becomes_idle() -> bool:
     # Gloo wakes the caller first, and only then notes that the collective is complete.
-    for _ in range(_LOOKS_FOR_IDLENESS):
+    for _ in range(_IDLE_CHECKS):
         if not _has_open_collective():
             return True
         sleep(0.02)
     return False
 
 
-class Variables(_Torch):
-    """For code that makes its own group."""
-
-    def __init__(self, place: RankContext) -> None:
-        super().__init__(place)
-        self._group: Any = None
+class EnvOnly(_Torch):
+    """Provides only `env://`, for code that makes its own group."""
 
     def begin_test(self) -> None:
         if self._group is not None or "torch.distributed" not in sys.modules:
             return
+        store_was_used = self._socket is not None and self._socket.fileno() == -1
         if os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True":
-            self._offer_store()
-        elif self.place.gather(self._store_was_used)[0]:
+            self._start_store_thread()
+        elif self.place.gather(store_was_used)[0]:
             # A new group would find the keys of the destroyed one.
-            self._store, self._store_was_used = None, False
-            self._reserve_port()
-            self._offer_store()
+            self._store = None
+            self._reserve_master_port()
+            self._start_store_thread()
 
     def sync_state(self) -> SyncState:
         dist = sys.modules.get("torch.distributed")
@@ -110,7 +114,7 @@ def _collectives_issued() -> tuple[tuple[object, int], ...]:
     for group, name in world.pg_names.items():
         try:
             counts.append((name, group._get_sequence_number_for_group()))
-        except RuntimeError:  # a group of a kind that does not count
+        except RuntimeError:  # Some kinds of group keep no count.
             continue
     return tuple(counts)
 
@@ -118,7 +122,6 @@ def _collectives_issued() -> tuple[tuple[object, int], ...]:
 class Gloo(_Torch):
     def __init__(self, place: RankContext) -> None:
         super().__init__(place)
-        self._group: Any = None
         self._unreceived: Counter[object] = Counter()
 
     def _options(self) -> dict[str, object]:
@@ -127,11 +130,11 @@ class Gloo(_Torch):
     def join(self) -> None:
         import torch.distributed as dist
 
-        self._offer_store()  # for a test that destroys the group and makes its own
+        self._start_store_thread()  # A test may destroy the group and make its own.
         rank, size, _, folder, _, site = self.place
         if site.nodes == 1:
             store = dist.FileStore(str(folder / "rendezvous"), size)
-        else:  # under a prefix, so that a test's own group finds none of our keys
+        else:  # The prefix keeps a test's own group from finding our keys.
             store = dist.PrefixStore("muster", dist.TCPStore(site.master_address, self.port))
         dist.init_process_group(store=store, rank=rank, world_size=size, **self._options())
         self._group = dist.group.WORLD

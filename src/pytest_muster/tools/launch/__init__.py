@@ -1,1 +1,4 @@
-"""Launches whole distributed programs. Only `fixture` imports pytest."""
+"""Launches whole distributed programs, for `muster launch` and the `launch` fixture.
+
+Start reading at `runner`. `starter` and `inside` run in the launched processes.
+"""

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_muster.tools.launch.request import LaunchError, Request
+from pytest_muster.tools.launch.request import LaunchError, LaunchRequest
 
 
 def is_measuring() -> bool:
@@ -22,8 +22,8 @@ def is_measuring() -> bool:
 
 
 @contextlib.contextmanager
-def collected(request: Request) -> Iterator[tuple[str, str] | None]:
-    """Gives the folder in which ranks start measuring, and the arguments for `Coverage`."""
+def collected(request: LaunchRequest) -> Iterator[tuple[str, str] | None]:
+    """Yield the folder in which ranks start measuring, and the arguments for `Coverage`."""
     if not (request.coverage or request.env.get("WITH_COVERAGE", "").upper() == "ON"):
         yield None
         return
@@ -33,14 +33,14 @@ def collected(request: Request) -> Iterator[tuple[str, str] | None]:
         raise LaunchError("measuring coverage needs the package `coverage`") from None
     project = str(request.project)
     if current := coverage.Coverage.current():
-        # Its owner combines the files at the end, and they must be of the same kind.
+        # Whoever measures this process combines the files, so ranks must use its settings.
         yield project, json.dumps(_arguments(current.config, request.project))
         return
     try:
         with _inside(request.project):
             config = coverage.Coverage().config
             target = Path(config.data_file).absolute()
-            # With branches, as Paddle measures, unless the data so far is without.
+            # Ranks measure branches, as Paddle does, unless the earlier data has none.
             with _locked(target.parent):
                 earlier = coverage.CoverageData(str(target))
                 earlier.read()
@@ -81,11 +81,11 @@ def _inside(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Launches in other workers may be adding to the same file."""
+    """Lock the folder, because launches in other workers may be adding to the same file."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
+        with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:

@@ -1,4 +1,4 @@
-"""JSON values that know their place in a file, so that an error can name it."""
+"""JSON values that know their position in a file, so that an error can name it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _MAX_BYTES = 64 * MIB
 _LARGEST_INDEX = 10**9
 
 
-class _Repeated(NamedTuple):
-    """Stands for an object with a repeated key, of which `json` would silently keep the last."""
+class _RepeatedKey(NamedTuple):
+    """Replaces an object that repeats a key, because `json` would silently keep the last value."""
 
     key: str
 
@@ -25,46 +25,51 @@ def _object(pairs: list[tuple[str, Any]]) -> object:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
-            return _Repeated(key)
+            return _RepeatedKey(key)
         found[key] = value
     return found
 
 
-def read(file: Path) -> Value:
-    return Value(file, "", parse_json(file, read_text(file, _MAX_BYTES), object_pairs_hook=_object))
+def read(file: Path) -> JsonValue:
+    return JsonValue(
+        file, "", parse_json(file, read_text(file, _MAX_BYTES), object_pairs_hook=_object)
+    )
 
 
-class Value(NamedTuple):
+class JsonValue(NamedTuple):
     file: Path
-    place: str
+    position: str
     data: Any
 
-    def fault(self, cause: str) -> FileError:
-        return FileError(self.file, None, f"{self.place}: {cause}" if self.place else cause)
+    def error(self, cause: str) -> FileError:
+        return FileError(self.file, None, f"{self.position}: {cause}" if self.position else cause)
 
     def unexpected(self, expected: str) -> FileError:
-        kinds = {dict: "an object", _Repeated: "an object", list: "a list"}
+        kinds = {dict: "an object", _RepeatedKey: "an object", list: "a list"}
         found = kinds.get(type(self.data)) or json.dumps(self.data, ensure_ascii=False)[:60]
-        return self.fault(f"expected {expected}, found {found}")
+        return self.error(f"expected {expected}, found {found}")
 
     def entries(self) -> dict[str, Any]:
-        if isinstance(self.data, _Repeated):
-            raise self.fault(f'"{self.data.key:.60}" is given twice')
+        if isinstance(self.data, _RepeatedKey):
+            raise self.error(f'"{self.data.key:.60}" is given twice')
         if not isinstance(self.data, dict):
             raise self.unexpected("an object")
         return self.data
 
-    def field(self, name: str, default: object = None) -> Value:
-        """It is required unless it has a default. A null counts as absent."""
+    def field(self, name: str, default: object = None) -> JsonValue:
+        """The field is required unless it has a default. A null counts as absent."""
         data = self.entries().get(name)
         if data is None and (data := default) is None:
-            raise self.fault(f'"{name:.60}" is missing')
-        return Value(self.file, f"{self.place}.{name:.60}".removeprefix("."), data)
+            raise self.error(f'"{name:.60}" is missing')
+        return JsonValue(self.file, f"{self.position}.{name:.60}".removeprefix("."), data)
 
-    def items(self) -> list[Value]:
+    def items(self) -> list[JsonValue]:
         if not isinstance(self.data, list):
             raise self.unexpected("a list")
-        return [Value(self.file, f"{self.place}[{at}]", item) for at, item in enumerate(self.data)]
+        return [
+            JsonValue(self.file, f"{self.position}[{at}]", item)
+            for at, item in enumerate(self.data)
+        ]
 
     def amount(self) -> float:
         if type(self.data) in (int, float, str):
@@ -74,7 +79,7 @@ class Value(NamedTuple):
         raise self.unexpected("a number, 0 or more")
 
     def amounts(self) -> list[float]:
-        # A large matrix has too many plain numbers to give each one its place.
+        # A large matrix has too many plain numbers to give each one its position.
         if isinstance(self.data, list) and all(
             type(item) in (int, float) and 0 <= item < 1e300 for item in self.data
         ):

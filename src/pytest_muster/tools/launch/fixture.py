@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_muster.tools.launch import coverage_data, job
-from pytest_muster.tools.launch.request import PLAN, RING, LaunchError, Request
+from pytest_muster.tools.launch import coverage_data, runner
+from pytest_muster.tools.launch.request import PLAN, RING, LaunchError, LaunchRequest
 from pytest_muster.tools.launch.results import LaunchResult
 from pytest_muster.util.files import FileError
 
@@ -31,7 +31,7 @@ class Launch:
         auto_map: bool = False,
         traffic: _File | None = None,
         host: str | None = None,
-        master_port: int = Request.master_port,
+        master_port: int = LaunchRequest.master_port,
         log_dir: _File | None = None,
         timeout: float | None = None,
         max_restarts: int = 0,
@@ -49,7 +49,7 @@ class Launch:
         traffic = traffic or (PLAN if enable_auto_mapping else RING)
         variables = {**os.environ, **(env or {})}
         try:
-            request = Request(
+            request = LaunchRequest(
                 program=[os.fspath(script), *map(str, args)],
                 log_dir=Path(log_dir or self._folders.mktemp("launch")),
                 cwd=Path(cwd or ".").absolute(),
@@ -67,7 +67,7 @@ class Launch:
                 coverage=coverage_data.is_measuring() if coverage is None else coverage,
                 launcher=launcher,
             )
-            result = job.run(request)
+            result = runner.run(request)
         except (LaunchError, FileError) as error:
             raise pytest.fail.Exception(f"cannot launch: {error}", pytrace=False) from None
         if check and result.failure:

@@ -13,7 +13,7 @@ from pytest_muster.frameworks.backends import mpi
 from pytest_muster.frameworks.backends.base import LOOPBACK
 from pytest_muster.processes import scripts
 from pytest_muster.tools.launch import starter
-from pytest_muster.tools.launch.request import LaunchError, Request
+from pytest_muster.tools.launch.request import LaunchError, LaunchRequest
 
 LOG = "launcherlog"
 
@@ -25,18 +25,22 @@ def check_installed(launcher: str) -> None:
 
 
 def command(
-    request: Request, ranks: list[starter.Rank], env: Mapping[str, str], port: int, folder: Path
-) -> starter.Command:
-    """Starts a stand-in for each rank, so that its output and its end are known as usual."""
+    request: LaunchRequest,
+    ranks: list[starter.RankSpec],
+    env: Mapping[str, str],
+    port: int,
+    folder: Path,
+) -> starter.ExecCommand:
+    """The launcher starts a wrapper for each rank, which records the rank's output and exit."""
     env, count = dict(env), str(len(ranks))
     if request.launcher == "mpiexec":
         env = mpi.job_environment(env)
         start = [mpi.find_local_mpiexec(env), "-n", count, sys.executable]
-        # Scripts pick their GPU by these, which only MPICH's usual launcher sets.
+        # Scripts pick their GPU by these variables, which only MPICH's usual launcher sets.
         env["MPI_LOCALNRANKS"] = count
         ranks = [rank._replace(env={"MPI_LOCALRANKID": str(rank.number)}) for rank in ranks]
         if importlib.util.find_spec("mpi4py"):
-            # Or a rank that fails would wait in MPI_Finalize for those that are waiting for it.
+            # Without `-m mpi4py`, a failed rank waits in MPI_Finalize for ranks that wait for it.
             ranks = [rank._replace(program=["-m", "mpi4py", *rank.program]) for rank in ranks]
     elif request.launcher == "torchrun":
         start = [
@@ -48,13 +52,14 @@ def command(
             sys.executable, "-m", "paddle.distributed.launch", f"--nproc_per_node={count}",
             f"--host={LOOPBACK}", f"--log_dir={folder}",
         ]  # fmt: skip
-        # Paddle would measure the stand-ins, and would count an empty list of GPUs as one GPU.
-        hides_gpus = env.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        names = ["WITH_COVERAGE"] + ["CUDA_VISIBLE_DEVICES"] * hides_gpus
+        # Paddle would measure the wrappers, and would count an empty list of GPUs as one GPU.
+        names = ["WITH_COVERAGE"]
+        if env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            names.append("CUDA_VISIBLE_DEVICES")
         withheld = {name: env.pop(name) for name in names if name in env}
-        ranks = [rank._replace(env=rank.env | withheld) for rank in ranks]
+        ranks = [rank._replace(env=withheld) for rank in ranks]
     script, orders = folder / "stand_in.py", folder / "ranks.pickle"
     script.write_text(scripts.calling(starter.__name__, "stand_in"), encoding="utf-8")
     orders.write_bytes(pickle.dumps(ranks))
     log = os.path.abspath(request.log_dir / LOG)
-    return starter.Command([*start, str(script), str(orders)], env, log)
+    return starter.ExecCommand([*start, str(script), str(orders)], env, log)

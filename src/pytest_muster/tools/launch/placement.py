@@ -5,18 +5,23 @@ Effort is counted in steps, not seconds, so that every machine of a launch finds
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from pytest_muster.tools.launch.traffic import Traffic
+from pytest_muster.tools.launch.documents import JsonValue
+from pytest_muster.tools.launch.topology import GpuLocation, Topology
 
-_EXHAUSTIVE_UP_TO = 50_000  # placements, which covers any number of ranks on 8 GPUs
+_EXHAUSTIVE_UP_TO = 50_000  # placements; enough for any number of ranks on 8 GPUs
 _STEPS = 4_000_000
 _STARTS = 24
-_PARTNERS = 8  # a rank is drawn towards this many of its heaviest partners
-_NEARBY = 16  # GPUs around each partner that a rank may move to
+_PARTNERS = 8  # A rank is placed near this many of its heaviest partners.
+_NEARBY = 16  # A rank may move to this many GPUs around each partner.
 _ROUNDING = 1 - 1e-9
+Traffic = list[dict[int, float]]  # for each sender, the amount by receiver
+_UNCONNECTED = 1000  # A missing route costs this many times the worst one that exists.
+_MANY_LINKS = 32
 
 
 def place(traffic: Traffic, costs: list[list[float]]) -> list[int]:
@@ -31,12 +36,14 @@ def place(traffic: Traffic, costs: list[list[float]]) -> list[int]:
 
 
 class _Search:
+    """Proposes placements: all of them if they are few, or else greedy ones that swaps improve."""
+
     def __init__(self, traffic: Traffic, costs: list[list[float]]) -> None:
         self._costs = costs
         self._ranks, self._gpus = range(len(traffic)), range(len(costs))
         self._flows = [(a, b, amount) for a in self._ranks for b, amount in traffic[a].items()]
         self._steps_left = _STEPS
-        # For each rank: a partner, what it sends there and what it receives; the heaviest first.
+        # Each rank has a list of (partner, amount sent, amount received), the heaviest first.
         self._partners: list[list[tuple[int, float, float]]] = []
         inbound: Traffic = [{} for _ in self._ranks]
         for sender, receiver, amount in self._flows:
@@ -57,23 +64,23 @@ class _Search:
         if math.perm(len(self._gpus), len(self._ranks)) <= _EXHAUSTIVE_UP_TO:
             yield from itertools.permutations(self._gpus, len(self._ranks))
             return
-        order = self._by_attraction()
+        order = self._greedy_order()
         firsts = self._gpus[:: math.ceil(len(self._gpus) / _STARTS)]
         yield self._improve(min(list(self._ranks), self._grow(order, 0), key=self.total))
         for first in firsts:
             if self._steps_left > 0:
                 yield self._improve(self._grow(order, first))
 
-    def _by_attraction(self) -> list[int]:
-        """The ranks, each followed by the one that exchanges most with those before it."""
-        pull = dict.fromkeys(self._ranks, 0.0)
+    def _greedy_order(self) -> list[int]:
+        """Order the ranks so that each is the one that exchanges most with those before it."""
+        exchanged = dict.fromkeys(self._ranks, 0.0)
         order = []
-        while pull:
-            order.append(max(pull, key=pull.__getitem__))
-            del pull[order[-1]]
+        while exchanged:
+            order.append(max(exchanged, key=exchanged.__getitem__))
+            del exchanged[order[-1]]
             for partner, sent, received in self._partners[order[-1]]:
-                if partner in pull:
-                    pull[partner] += sent + received
+                if partner in exchanged:
+                    exchanged[partner] += sent + received
         return order
 
     def _grow(self, order: list[int], first: int) -> list[int]:
@@ -97,9 +104,9 @@ class _Search:
 
     def _improve(self, placed: list[int]) -> list[int]:
         """Move and swap ranks for as long as that helps."""
-        tenants: list[int | None] = [None] * len(self._gpus)
+        rank_on: list[int | None] = [None] * len(self._gpus)
         for rank, gpu in enumerate(placed):
-            tenants[gpu] = rank
+            rank_on[gpu] = rank
         is_improving = True
         while is_improving:
             is_improving = False
@@ -111,8 +118,8 @@ class _Search:
                     if self._steps_left <= 0:
                         return placed
                     left = placed[rank]
-                    if gpu != left and self._swap_if_quicker(placed, rank, gpu, tenants[gpu]):
-                        tenants[left], tenants[gpu] = tenants[gpu], rank
+                    if gpu != left and self._swap_if_quicker(placed, rank, gpu, rank_on[gpu]):
+                        rank_on[left], rank_on[gpu] = rank_on[gpu], rank
                         is_improving = True
         return placed
 
@@ -123,8 +130,8 @@ class _Search:
                 placed[other] = theirs
 
         def time() -> float:
-            theirs = 0.0 if other is None else self._share(placed, other, rank)
-            return self._share(placed, rank, None) + theirs
+            theirs = 0.0 if other is None else self._time_of(placed, other, rank)
+            return self._time_of(placed, rank, None) + theirs
 
         left, before = placed[rank], time()
         move(gpu, left)
@@ -133,12 +140,69 @@ class _Search:
         move(left, gpu)
         return False
 
-    def _share(self, placed: list[int], rank: int, counted: int | None) -> float:
+    def _time_of(self, placed: list[int], rank: int, counted: int | None) -> float:
         """The time of a rank's traffic, except with a partner that is counted already."""
         costs, here, time = self._costs, placed[rank], 0.0
         for partner, sent, received in self._partners[rank]:
             if partner != counted:
                 there = placed[partner]
                 time += sent * costs[here][there] + received * costs[there][here]
-        self._steps_left -= len(self._partners[rank]) + 6  # the call costs as much as a few steps
+        self._steps_left -= len(self._partners[rank]) + 6  # The call costs as much as a few steps.
         return time
+
+
+def ring(ranks: int) -> Traffic:
+    return [{(rank + 1) % ranks: 1.0} for rank in range(ranks)] if ranks > 1 else [{}]
+
+
+def read_matrix(document: JsonValue) -> Traffic:
+    if not (rows := document.items()):
+        raise document.error("expected a row for each rank, found none")
+    traffic = []
+    for sender, row in enumerate(rows):
+        if len(cells := row.amounts()) != len(rows):
+            raise row.error(f"expected {len(rows)} numbers, one for each row, found {len(cells)}")
+        traffic.append({to: amount for to, amount in enumerate(cells) if amount and to != sender})
+    return traffic
+
+
+def link_costs(topology: Topology, locations: Sequence[GpuLocation]) -> list[list[float]]:
+    """The time that one unit takes from each GPU to each other.
+
+    Two GPUs use their own link if they have one, and otherwise the quickest chain of links.
+    """
+    links = {
+        source: sorted((1 / bandwidth, target) for target, bandwidth in targets.items())
+        for source, targets in topology.bandwidths.items()
+    }
+    gpus = [topology.gpus[location] for location in locations]
+    table = []
+    for source in gpus:
+        direct = {target: time for time, target in links[source]} | {source: 0.0}
+        times = _quickest(links, source, [gpu for gpu in gpus if gpu not in direct]) | direct
+        table.append([times[gpu] for gpu in gpus])
+    worst = max(time for row in table for time in row if time < math.inf) or 1.0
+    return [[time if time < math.inf else worst * _UNCONNECTED for time in row] for row in table]
+
+
+def _quickest(
+    links: dict[int, list[tuple[float, int]]], source: int, wanted: list[int]
+) -> dict[int, float]:
+    """Dijkstra's search. It leaves out routes that are too slow to matter to a wanted device."""
+    times = dict.fromkeys(links, math.inf) | {source: 0.0}
+    queue, enough = [(0.0, source)], math.inf
+    while queue and wanted:
+        so_far, device = heapq.heappop(queue)
+        if so_far > times[device]:
+            continue
+        followed = 0
+        for step, target in links[device]:
+            if (time := so_far + step) >= enough:
+                break
+            followed += 1
+            if time < times[target]:
+                times[target] = time
+                heapq.heappush(queue, (time, target))
+        if followed > _MANY_LINKS:
+            enough = max(map(times.__getitem__, wanted))
+    return times

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_muster.frameworks.backends.base import MOST_RANKS
+
 LAUNCHERS = ("torchrun", "mpiexec", "paddle.distributed.launch")
 RING, PLAN = "ring", "plan"
-MOST_LOCAL_RANKS = 126  # two descriptors each, in the one message that starts a gang
 
 
 class LaunchError(ValueError):
@@ -18,7 +19,7 @@ class LaunchError(ValueError):
 
 
 @dataclass(frozen=True)
-class Request:
+class LaunchRequest:
     program: Sequence[str]  # what follows `python`: a script, or -m and a module, with arguments
     log_dir: Path
     cwd: Path
@@ -39,7 +40,7 @@ class Request:
     def __post_init__(self) -> None:
         _check_whole("ranks", 1 if self.ranks is None else self.ranks, 1, 2**20)
         _check_whole("max_restarts", self.max_restarts, 0, 2**20)
-        _check_whole("master_port", self.master_port, 1, 65535 - 2 - MOST_LOCAL_RANKS)
+        _check_whole("master_port", self.master_port, 1, 65535 - 2 - MOST_RANKS)
         timeout = 1 if self.timeout is None else self.timeout
         if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
             raise LaunchError(f"timeout must be a number of seconds above 0, not {timeout!r}")

@@ -1,20 +1,23 @@
-"""What a launch returns."""
+"""What a launch returns: the result of each rank, and its log."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_muster.tools.launch.logs import Log
+from pytest_muster.tools.launch.request import LaunchError
+
+_TAIL_BYTES = 16 * 1024
+_TAIL_LINES = 60
 
 
 @dataclass
 class RankResult:
     rank: int
-    _log: Log = field(repr=False)
+    _log: AttemptLog = field(repr=False)
     exit_code: int | None = None  # negative for a signal; None if another launcher hid it
     gpu: int | None = None  # the physical index, if a file placed the rank
-    peak_memory_bytes: int | None = None  # with its descendants; None is unknown, as below
+    peak_memory_bytes: int | None = None  # with its descendants; None if unknown
     peak_gpu_memory_bytes: int | None = None
 
     @property
@@ -23,14 +26,14 @@ class RankResult:
 
     @property
     def output(self) -> str:
-        """stdout and stderr together, of the last attempt."""
+        """The last attempt's stdout and stderr together."""
         return self._log.text()
 
 
 @dataclass
 class LaunchResult:
     log_dir: Path
-    ranks: list[RankResult] = field(default_factory=list)  # those of this machine
+    ranks: list[RankResult] = field(default_factory=list)  # only this machine's ranks
     failure: str | None = None  # a headline, and then the evidence
     failed_rank: int | None = None
     timed_out: bool = False
@@ -41,3 +44,54 @@ class LaunchResult:
     @property
     def ok(self) -> bool:
         return self.failure is None
+
+
+class AttemptLog:
+    """One attempt's part of a log file. Files are appended to, so no launch erases another's."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.open("ab").close()
+        except OSError as error:
+            raise LaunchError(f"cannot write {path}: {error.strerror}") from None
+        self._end: int | None = None
+        self._start = self._followed = self.size()
+
+    def size(self) -> int:
+        try:
+            return self.path.stat().st_size if self._end is None else self._end
+        except OSError:  # The script may have cleared the folder.
+            return 0
+
+    def close(self) -> None:
+        self._end = self.size()
+
+    def read_new(self) -> bytes:
+        """Return what was added since the last call, up to 4 MiB at a time."""
+        data = self._read(self._followed, min(self.size(), self._followed + 2**22))
+        self._followed += len(data)
+        return data
+
+    def text(self) -> str:
+        return self._read(self._start, self.size()).decode(errors="replace")
+
+    def since(self, size: int) -> str:
+        """Return the end of what was added after the file had that size."""
+        end = self.size()
+        return self._read(max(size, end - _TAIL_BYTES), end).decode(errors="replace")
+
+    def last_lines(self, count: int = _TAIL_LINES) -> str:
+        lines = self.since(self._start).splitlines()
+        if len(lines) > count or self.size() - self._start > _TAIL_BYTES:
+            lines = ["[...]", *lines[-count:]]
+        return "\n".join(lines)
+
+    def _read(self, start: int, end: int) -> bytes:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(start)
+                return file.read(max(0, end - start))
+        except OSError:
+            return b""

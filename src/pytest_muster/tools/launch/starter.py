@@ -1,103 +1,89 @@
-"""The far side of a launch: a light template, whose children turn into the launched programs."""
+"""A light template whose children exec the launched programs, and a wrapper for one rank."""
 
 from __future__ import annotations
 
 import json
 import os
 import pickle
-import select
 import signal
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from pytest_muster.frameworks import mpi_segments
+from pytest_muster.frameworks.backends.torch_group import serve_store
 from pytest_muster.processes import template, tree
-from pytest_muster.processes.channel import Channel, Socket, adopt
+from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.output import redirect
 from pytest_muster.tools.launch.inside import sitecustomize
 
-# Open MPI, MPICH, torchrun, Paddle. MPI's come first: the others may be left from a user's shell.
+# MPI's variables come first, because torchrun's and Paddle's may be left in a user's shell.
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "RANK", "PADDLE_TRAINER_ID")
 
 
-class Command(NamedTuple):
+class ExecCommand(NamedTuple):
     arguments: list[str]
     env: dict[str, str]
     log: str
 
 
-class Rank(NamedTuple):
+class RankSpec(NamedTuple):
     number: int
     program: list[str]
-    env: dict[str, str]  # on top of the one that it is started with
     log: str
     journal: str
     coverage: tuple[str, str] | None
-    store: tuple[str, int] | None  # to wake
+    env: Mapping[str, str] = {}  # added to the inherited environment
+    store: tuple[str, int] | None = None  # where to connect as the script imports torch
 
 
-class Store(NamedTuple):
-    """Serve torch's `env://`, as torchrun's agent does. Carries the listening socket."""
+class ServeStore(NamedTuple):
+    """Tells a child to serve torch's store. The listening socket is sent with it."""
 
 
 def serve(folder: str, channel: str) -> None:
-    os._exit(_obey(*template.serve(Channel(adopt(int(channel))), folder, lambda imports: None)))
+    forked = template.serve(Channel(adopt(int(channel))), folder, lambda imports: None)
+    _run_child(*forked)
 
 
-def _obey(folder: str, position: int, channel: int, tickets: int) -> int:
-    os.close(tickets)
-    order, descriptors = Channel(adopt(channel)).receive()
-    os.setpgid(0, 0)  # a script that signals its whole group must not reach its keeper
-    if isinstance(order, Store):
-        _serve_store(adopt(descriptors[0]))
-    _execute(_command_of(order) if isinstance(order, Rank) else order)
+def _run_child(folder: str, position: int, channel: int, work_queue: int) -> NoReturn:
+    os.close(work_queue)
+    message, descriptors = Channel(adopt(channel)).receive()
+    os.setpgid(0, 0)  # A script that signals its whole group must not reach the reaper.
+    if isinstance(message, ServeStore):
+        _store = serve_store(adopt(descriptors[0]))  # It has its own process, to outlast rank 0.
+        while True:
+            signal.pause()
+    _execute(_command_of(message) if isinstance(message, RankSpec) else message)
 
 
-def _command_of(rank: Rank) -> Command:
-    env = os.environ | rank.env
-    orders = {"rank": rank.number, "journal": rank.journal, "python_path": env.get("PYTHONPATH")}
-    ours = {
-        sitecustomize.ORDERS: json.dumps(
-            {**orders, "coverage": rank.coverage, "store": rank.store}
-        ),
-        "PYTHONPATH": os.pathsep.join(filter(None, [sitecustomize.FOLDER, env.get("PYTHONPATH")])),
-    }
-    return Command([sys.executable, "-u", *rank.program], env | ours, rank.log)
+def _command_of(rank: RankSpec) -> ExecCommand:
+    env = {**os.environ, **rank.env}
+    path = env.get("PYTHONPATH")
+    settings = [rank.number, rank.journal, rank.coverage, rank.store, path]
+    env[sitecustomize.SETTINGS] = json.dumps(settings)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [sitecustomize.FOLDER, path]))
+    return ExecCommand([sys.executable, "-u", *rank.program], env, rank.log)
 
 
-def _execute(command: Command) -> NoReturn:
+def _execute(command: ExecCommand) -> NoReturn:
     redirect(1, command.log)
     redirect(2, command.log)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execve(command.arguments[0], command.arguments, command.env)
 
 
-def _serve_store(listener: Socket) -> NoReturn:
-    # torch's own server would listen on every interface, and would end with rank 0.
-    poll = select.poll()
-    poll.register(listener, select.POLLIN)
-    poll.poll()
-    from torch.distributed import TCPStore
-
-    address, port = listener.getsockname()[:2]
-    _store = TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    while True:
-        signal.pause()
-
-
 def stand_in(file: str) -> None:
-    """What another launcher starts for each rank: it runs the rank, and says how that ended."""
+    """Run one rank and write its exit to the journal. Other launchers start this for each rank."""
     number = next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
-    rank: Rank = pickle.loads(Path(file).read_bytes())[number]
+    rank: RankSpec = pickle.loads(Path(file).read_bytes())[number]
     pid = tree.fork(lambda: _execute(_command_of(rank)))
-    # Launchers signal whole groups, so the rank hears it too.
+    # Launchers signal whole groups, so the rank gets SIGTERM too.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     def abort(*_: object) -> None:
-        # How MPICH's local launcher ends a job. A rank that stayed would return from MPI_Abort.
+        # MPICH's local launcher aborts with SIGINT. A surviving rank would return from MPI_Abort.
         mpi_segments.unlink(pid)
         tree.send_signal(pid, signal.SIGKILL)
         sitecustomize.report(rank.journal, number, "aborted", None)

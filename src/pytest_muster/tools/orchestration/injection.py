@@ -12,22 +12,24 @@ from typing import Any, NamedTuple
 import pytest
 
 
-class Target(NamedTuple):
+class KeywordTarget(NamedTuple):
     owner: str
     keyword: str
 
-    def fault(self, text: str) -> ValueError:
+    def error(self, text: str) -> ValueError:
         return ValueError(f"muster_orchestrator_keywords={self.owner}:{self.keyword}: {text}")
 
 
-def parse(text: str) -> Target:
+def parse(text: str) -> KeywordTarget:
     if not (line := re.fullmatch(r"(\w+(?:\.\w+)+)\s*:\s*(\w+)", text)):
         raise ValueError("expected MODULE.CLASS:KEYWORD, such as mylib.LLM:orchestrator_type")
-    return Target(line[1], line[2])
+    return KeywordTarget(line[1], line[2])
 
 
-def inject(patch: pytest.MonkeyPatch, target: Target, current: Callable[[], str | None]) -> None:
-    """Change the class itself, so that it does not matter under which name a test knows it."""
+def inject(
+    patch: pytest.MonkeyPatch, target: KeywordTarget, current: Callable[[], str | None]
+) -> None:
+    """Change the class itself, so that the name under which a test imports it cannot matter."""
     owner = _resolve(target)
     original = owner.__init__
     position = _position(target, original)
@@ -35,7 +37,7 @@ def inject(patch: pytest.MonkeyPatch, target: Target, current: Callable[[], str 
     @functools.wraps(original)
     def construct(*args: object, **kwargs: object) -> None:
         if (name := current()) is not None:
-            # None counts as not given: it is what subclasses and factories pass on by default.
+            # None counts as not given, because subclasses and factories pass it on by default.
             if position is not None and position < len(args):
                 if args[position] is None:
                     args = (*args[:position], name, *args[position + 1 :])
@@ -46,21 +48,21 @@ def inject(patch: pytest.MonkeyPatch, target: Target, current: Callable[[], str 
     try:
         patch.setattr(owner, "__init__", construct)
     except TypeError as error:
-        raise target.fault(str(error)) from None
+        raise target.error(str(error)) from None
 
 
-def _resolve(target: Target) -> Any:
+def _resolve(target: KeywordTarget) -> Any:
     try:
         owner = pkgutil.resolve_name(target.owner)
     except (ImportError, AttributeError, ValueError) as error:
-        raise target.fault(str(error)) from None
+        raise target.error(str(error)) from None
     if not isinstance(owner, type):
-        raise target.fault("that is not a class")
+        raise target.error("that is not a class")
     return owner
 
 
-def _position(target: Target, constructor: Callable[..., None]) -> int | None:
-    """Where the keyword may also come among the positional arguments, counting `self`."""
+def _position(target: KeywordTarget, constructor: Callable[..., None]) -> int | None:
+    """The keyword's index as a positional argument, counting `self`. None if it cannot be one."""
     has_none = constructor is object.__init__
     parameters = () if has_none else inspect.signature(constructor).parameters.values()
     for position, parameter in enumerate(parameters):
@@ -70,4 +72,4 @@ def _position(target: Target, constructor: Callable[..., None]) -> int | None:
             return None
         if parameter.kind is parameter.VAR_KEYWORD:
             return None
-    raise target.fault(f"its __init__ has no keyword {target.keyword!r}")
+    raise target.error(f"its __init__ has no keyword {target.keyword!r}")

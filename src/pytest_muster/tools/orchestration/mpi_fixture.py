@@ -15,31 +15,31 @@ import pytest
 from pytest_muster.frameworks.backends.mpi import find_mpiexec, job_environment
 from pytest_muster.markers import pools
 from pytest_muster.processes.service import ServiceError
-from pytest_muster.tools.orchestration.suite_modules import suite_modules
+from pytest_muster.tools.orchestration.plugin import suite_modules
 
 if TYPE_CHECKING:
     from pytest_muster.tools.orchestration.mpi_pool import SupervisedPoolExecutor
 
-_GRACE = 1  # seconds for tasks that a test did not wait for, before the pool is replaced
+_GRACE_SECONDS = 1  # Tasks that a test left running get this long before the pool is replaced.
 
 
 @contextlib.contextmanager
 def pool_for(request: pytest.FixtureRequest) -> Iterator[SupervisedPoolExecutor]:
-    with _failing_plainly():
+    with _failing_without_traceback():
         size = pools.check_pool_size(getattr(request, "param", pools.pool_sizes(request.config)[0]))
         pool = _executor_class()(size, suite_modules(request.session))
-    plugins, warden = request.config.pluginmanager, Warden(pool)
-    plugins.register(warden)
+    plugins, monitor = request.config.pluginmanager, PoolMonitor(pool)
+    plugins.register(monitor)
     try:
         yield pool
     finally:
-        plugins.unregister(warden)
+        plugins.unregister(monitor)
         pool.shutdown(wait=False)
         pool.job.stop()
 
 
 @contextlib.contextmanager
-def _failing_plainly() -> Iterator[None]:
+def _failing_without_traceback() -> Iterator[None]:
     try:
         yield
     except (ServiceError, ValueError) as error:
@@ -58,24 +58,24 @@ def _executor_class() -> type[SupervisedPoolExecutor]:
     return SupervisedPoolExecutor
 
 
-class Warden:
-    """A plugin for as long as one pool lasts."""
+class PoolMonitor:
+    """A plugin that restarts a broken pool before a test, and fails the test that broke it."""
 
     def __init__(self, pool: SupervisedPoolExecutor) -> None:
         self._pool = pool
         self._abandoned: set[concurrent.futures.Future[Any]] = set()
-        self._told: BaseException | None = None
+        self._reported: BaseException | None = None
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        # Any test may ask for the pool by name, unless it is about to replace it with another size.
-        if pools.pool_size(item) in (None, self._pool.size) and not self._is_fit():
-            with _failing_plainly():
+        # Any test may ask for the pool by name. Only one that needs another size gets a new pool.
+        if pools.pool_size(item) in (None, self._pool.size) and not self._is_usable():
+            with _failing_without_traceback():
                 self._pool.restart()
         return (yield)
 
-    def _is_fit(self) -> bool:
-        # Such tasks are often in a collective call that a failed peer will never join.
+    def _is_usable(self) -> bool:
+        # Abandoned tasks are often in a collective call that a failed peer will never join.
         stuck = not all(future.done() for future in self._abandoned)
         return not (stuck or self._pool.job.check()) and bool(self._pool.num_workers)
 
@@ -86,7 +86,9 @@ class Warden:
         try:
             yield
         finally:
-            self._abandoned |= concurrent.futures.wait(job.unfinished() - earlier, _GRACE)[1]
+            self._abandoned |= concurrent.futures.wait(job.unfinished() - earlier, _GRACE_SECONDS)[
+                1
+            ]
             if not job.is_stopped:
                 sys.stdout.write(job.service.output.read())
             death = self._unnoticed_death()
@@ -100,11 +102,11 @@ class Warden:
             pytest.fail(death, pytrace=False)
 
     def _unnoticed_death(self) -> str | None:
-        """Each one once."""
+        """Describe a worker's death that no test has seen. Each death is returned once."""
         job = self._pool.job
-        error, told = job.check(), self._told
-        self._told = error
-        # An exception has a traceback once it has been raised, and so was the test's to handle.
-        if error and job.has_lost_a_worker and error is not told and not error.__traceback__:
+        error, reported = job.check(), self._reported
+        self._reported = error
+        # An error with a traceback has been raised in the test, which may have expected it.
+        if error and job.has_lost_a_worker and error is not reported and not error.__traceback__:
             return str(error)
         return None

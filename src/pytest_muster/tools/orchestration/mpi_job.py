@@ -19,18 +19,23 @@ import psutil
 from pytest_muster.frameworks import threads
 from pytest_muster.frameworks.backends.mpi import find_local_mpiexec, job_environment
 from pytest_muster.processes.service import Service, python
-from pytest_muster.tools.orchestration.mpi_relay import Locations, Outcome, Settings
+from pytest_muster.tools.orchestration.mpi_relay import Locations, PoolSettings, TaskOutcome
 
 _WATCH_SECONDS = 0.1
-_LAST_WORDS_SECONDS = 0.3
+_OUTPUT_SECONDS = 0.3
 _EXIT_SECONDS = 10
 
 
 class WorkerError(Exception):
-    """The traceback of an exception in a worker. It stands in for one that cannot travel."""
+    """The traceback of an exception in a worker. It replaces one that cannot be pickled."""
 
 
-class Job:
+class MpiJob:
+    """Owns the `mpiexec` process, the queue of tasks and their futures.
+
+    A thread receives the outcomes, and fails every future when a worker dies.
+    """
+
     def __init__(self, size: int, modules: Iterable[ModuleType], pickle: Any) -> None:
         self.error: BrokenExecutor | None = None
         self._size = size
@@ -39,7 +44,7 @@ class Job:
         self._numbers = itertools.count()
         self._waiting: collections.deque[tuple[Future[Any], object]] = collections.deque()
         self._running: dict[int, Future[Any]] = {}
-        # A future is in neither of those while it gets its result.
+        # A future is neither waiting nor running while its result is being set.
         self._unfinished: set[Future[Any]] = set()
         self.is_stopped = self.has_lost_a_worker = False
         environment = _environment(size)
@@ -50,7 +55,8 @@ class Job:
             *python("tools.orchestration.mpi_relay"),
         ]
         self.service = Service("the MPI pool", command, environment)
-        self._pids, segments = self.service.introduce(Settings(size, sys.path, _locate(modules)))
+        settings = PoolSettings(size, sys.path, _locate(modules))
+        self._pids, segments = self.service.introduce(settings)
         for segment in segments:
             self.service.remove_at_end(segment)
         self._listener = threading.Thread(target=self._listen, name="muster-mpi-pool", daemon=True)
@@ -71,20 +77,20 @@ class Job:
         return {future for future in self._unfinished.copy() if not future.done()}
 
     def check(self) -> BrokenExecutor | None:
-        """Like `error`, but it knows of a death that has only just happened."""
+        """Return `error`, after waiting for it if a worker has only just died."""
         if not all(map(_is_alive, self._pids)):
             self._listener.join()
         return self.error
 
     def stop(self) -> None:
-        """End the job, at once if it has tasks. Those fail."""
-        self.check()  # or an earlier death would pass for our doing
+        """End the job. If tasks are running, it is killed at once and they fail."""
+        self.check()  # A worker that died earlier must not count as stopped by us.
         self.is_stopped = True
         try:
             if not (self.error or self._running):
                 with contextlib.suppress(OSError):
                     self.service.connection.send(None)
-                deadline = time.monotonic() + _EXIT_SECONDS  # workers may have exit handlers
+                deadline = time.monotonic() + _EXIT_SECONDS  # Workers may have exit handlers.
                 while any(map(_is_alive, self._pids)) and time.monotonic() < deadline:
                     time.sleep(0.01)
         finally:
@@ -104,21 +110,21 @@ class Job:
                 future.set_exception(error)
                 continue
             self._running[number := next(self._numbers)] = future
-            with contextlib.suppress(OSError):  # the listener will tell
+            with contextlib.suppress(OSError):  # The listener thread reports a broken connection.
                 self.service.connection.send((number, pickled))
 
     def _listen(self) -> None:
         connection = self.service.connection
         try:
             with contextlib.suppress(EOFError, OSError):
-                # Not every MPI ends the job when a spawned process dies, so look for ourselves.
+                # Not every MPI ends the job when a spawned process dies, so the pids are checked.
                 while (ready := connection.poll(_WATCH_SECONDS)) or all(map(_is_alive, self._pids)):
                     if ready:
-                        self._settle(*connection.recv())
+                        self._complete(*connection.recv())
         finally:
             self._fail()
 
-    def _settle(self, number: int, outcome: Outcome) -> None:
+    def _complete(self, number: int, outcome: TaskOutcome) -> None:
         result, error = self._unpack(outcome)
         with self._lock:
             future = self._running.pop(number)
@@ -128,7 +134,7 @@ class Job:
         else:
             future.set_exception(error)
 
-    def _unpack(self, outcome: Outcome) -> tuple[object, BaseException | None]:
+    def _unpack(self, outcome: TaskOutcome) -> tuple[object, BaseException | None]:
         try:
             value = self._pickle.loads(outcome.pickled)
         except BaseException as error:
@@ -145,11 +151,11 @@ class Job:
             self.has_lost_a_worker = True
             # Some launchers end the other workers too, and say in their output who was first.
             dead = [str(rank) for rank, pid in enumerate(self._pids) if not _is_alive(pid)]
-            self.service.has_ended(within=_LAST_WORDS_SECONDS)
+            self.service.has_ended(within=_OUTPUT_SECONDS)
             which = f" (rank {dead[0]})" if len(dead) == 1 else ""
             text = f"a worker of the MPI pool died{which}\n{self.service.last_output()}"
             error = BrokenExecutor(text.rstrip())
-            self.service.kill()  # which deletes the output
+            self.service.kill()  # This deletes the output, so it comes last.
         with self._lock:
             self.error = error
             futures = list(self._running.values())

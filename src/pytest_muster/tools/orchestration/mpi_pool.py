@@ -11,7 +11,7 @@ from typing import Any
 from mpi4py import MPI
 from mpi4py.futures import MPIPoolExecutor
 
-from pytest_muster.tools.orchestration.mpi_job import Job
+from pytest_muster.tools.orchestration.mpi_job import MpiJob
 
 
 class SupervisedPoolExecutor(MPIPoolExecutor):
@@ -22,7 +22,7 @@ class SupervisedPoolExecutor(MPIPoolExecutor):
         self.size = size
         self._modules = modules
         self._is_open = True
-        self.job = Job(size, modules, MPI.pickle)
+        self.job = MpiJob(size, modules, MPI.pickle)
 
     @property
     def num_workers(self) -> int:
@@ -39,7 +39,7 @@ class SupervisedPoolExecutor(MPIPoolExecutor):
         return self.job.submit((fn, args, kwargs))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more tasks. The workers are the fixture's, and end with it."""
+        """Take no more tasks. The workers keep running until the fixture ends."""
         self._is_open = False
         for future in self.job.unfinished() if cancel_futures else ():
             future.cancel()
@@ -48,5 +48,5 @@ class SupervisedPoolExecutor(MPIPoolExecutor):
 
     def restart(self) -> None:
         self.job.stop()
-        self.job = Job(self.size, self._modules, MPI.pickle)
+        self.job = MpiJob(self.size, self._modules, MPI.pickle)
         self._is_open = True

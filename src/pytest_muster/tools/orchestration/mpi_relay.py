@@ -20,17 +20,17 @@ from pytest_muster.frameworks import mpi_segments
 from pytest_muster.processes.output import redirect
 from pytest_muster.processes.service import call_owner
 
-# For each module's name: its file, and where a package's modules are.
+# This maps a module's name to its file and, for a package, to its folders.
 Locations = dict[str, tuple[str | None, list[str] | None]]
 
 
-class Settings(NamedTuple):
+class PoolSettings(NamedTuple):
     size: int
     path: list[str]
     locations: Locations
 
 
-class Outcome(NamedTuple):
+class TaskOutcome(NamedTuple):
     pickled: bytes  # the result or the exception; empty for an exception that cannot be pickled
     traceback: str = ""
 
@@ -41,14 +41,14 @@ def main(folder: str) -> None:
     owner, sending = call_owner(folder), threading.Lock()
     settings = owner.recv()
 
-    def answer(number: int, future: Future[Outcome]) -> None:
+    def answer(number: int, future: Future[TaskOutcome]) -> None:
         error = future.exception()
         with sending:
-            owner.send((number, Outcome(b"", repr(error)) if error else future.result()))
+            owner.send((number, TaskOutcome(b"", repr(error)) if error else future.result()))
 
     with MPIPoolExecutor(
         settings.size, _prepare, (settings, folder), main=False, path=sys.path,
-        mpi_info={},  # by default, MPI may start fewer workers than were asked for
+        mpi_info={},  # By default, MPI may start fewer workers than were asked for.
     ) as pool:  # fmt: skip
         *_, pids = pool.map(_gather_pids, range(settings.size))
         segments = {path for pid in (os.getpid(), *pids) for path in mpi_segments.of_process(pid)}
@@ -78,8 +78,8 @@ class _SuiteFinder:
         return spec
 
 
-def _prepare(settings: Settings, folder: str) -> None:
-    # Not through mpiexec, which may pass output on after the task's result or the worker's death.
+def _prepare(settings: PoolSettings, folder: str) -> None:
+    # Output bypasses mpiexec, which may forward it after the task's result or the worker's death.
     for stream in 1, 2:
         redirect(stream, f"{folder}/output")
     faulthandler.enable()
@@ -94,15 +94,15 @@ def _gather_pids(_: int) -> list[int]:
     return MPI.COMM_WORLD.allgather(os.getpid())
 
 
-def _run(task: bytes) -> Outcome:
+def _run(task: bytes) -> TaskOutcome:
     from mpi4py import MPI
 
     try:
         function, args, kwargs = MPI.pickle.loads(task)
-        return Outcome(MPI.pickle.dumps(function(*args, **kwargs)))
+        return TaskOutcome(MPI.pickle.dumps(function(*args, **kwargs)))
     except BaseException as error:
         text = f"in worker {MPI.COMM_WORLD.Get_rank()}\n{traceback.format_exc()}"
         try:
-            return Outcome(MPI.pickle.dumps(error), text)
+            return TaskOutcome(MPI.pickle.dumps(error), text)
         except Exception:
-            return Outcome(b"", text)
+            return TaskOutcome(b"", text)

@@ -1,9 +1,10 @@
-"""Gives tests their pool sizes and orchestrators. Registered only for a suite that has some."""
+"""Connects pools and orchestrators to the suite. It is loaded only if the suite uses them."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Generator
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -20,16 +21,16 @@ _FIXTURE = "orchestrator"
 
 def registered(config: pytest.Config) -> object:
     if not config.pluginmanager.has_plugin(_NAME):
-        config.pluginmanager.register(Orchestration(config), _NAME)
+        config.pluginmanager.register(OrchestrationPlugin(config), _NAME)
     return config.pluginmanager.get_plugin(_NAME)
 
 
 def _arguments(mark: pytest.Mark) -> list[Any]:
-    """Each one once, whether they were given singly or as a list."""
+    """The mark's arguments without repeats, whether they were given singly or as a list."""
     flat = [
         each for arg in mark.args for each in (arg if isinstance(arg, list | tuple) else [arg])
     ]  # fmt: skip
-    return [each for place, each in enumerate(flat) if each not in flat[:place]]
+    return [each for index, each in enumerate(flat) if each not in flat[:index]]
 
 
 def _names(mark: pytest.Mark) -> list[str]:
@@ -39,7 +40,9 @@ def _names(mark: pytest.Mark) -> list[str]:
     return names
 
 
-class Orchestration:
+class OrchestrationPlugin:
+    """Parametrizes tests by pool size and orchestrator, and knows the running test's variant."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._pool_sizes = pools.pool_sizes(config)
         pools.ray_cpus(config)
@@ -57,7 +60,7 @@ class Orchestration:
             metafunc.parametrize(pools.POOL, found, indirect=True, scope="module")
         if (mark := test.get_closest_marker("orchestrators")) is None:
             return
-        with contextlib.suppress(ValueError):  # reported when the test is set up
+        with contextlib.suppress(ValueError):  # The error is reported when the test is set up.
             variants = [pytest.param(name, marks=self._marks(name)) for name in _names(mark)]
             if _FIXTURE not in metafunc.fixturenames:
                 metafunc.fixturenames.append(_FIXTURE)
@@ -76,7 +79,7 @@ class Orchestration:
             self._patch.undo()
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        # After skip marks have had their say, and before pytest's own hook sets fixtures up.
+        # This runs after skip marks are evaluated, and before pytest's own hook sets fixtures up.
         if (mark := item.get_closest_marker("orchestrators")) is None:
             return
         try:
@@ -110,3 +113,11 @@ def _variant(item: pytest.Item, mark: pytest.Mark) -> str:
         raise ValueError("orchestrators() needs a test that pytest can parametrize, not unittest's")
     name: str = parameters[_FIXTURE]
     return name
+
+
+def suite_modules(session: pytest.Session) -> set[ModuleType]:
+    """The suite's modules, which other processes may be unable to import by name."""
+    plugins = session.config.pluginmanager.get_plugins()
+    modules = [getattr(item, "module", None) for item in session.items]
+    modules += [each for each in plugins if str(getattr(each, "__name__", "")).endswith("conftest")]
+    return {module for module in modules if isinstance(module, ModuleType)}

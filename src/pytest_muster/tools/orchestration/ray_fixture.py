@@ -16,7 +16,7 @@ from pytest_muster.frameworks import ray_head, threads
 from pytest_muster.markers import pools
 from pytest_muster.markers.requests import Requests
 from pytest_muster.processes.service import Service, ServiceError, python
-from pytest_muster.tools.orchestration.suite_modules import suite_modules
+from pytest_muster.tools.orchestration.plugin import suite_modules
 
 # Ray reads two of the switches as it is imported, which the suite has often done already.
 _CONSTANTS = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
@@ -50,7 +50,7 @@ def cluster_for(request: pytest.FixtureRequest) -> Iterator[RayCluster]:
         except ServiceError as error:
             _fail(str(error))
         stack.callback(head.stop)
-        patch.setenv("RAY_ADDRESS", address)  # for the test's own `ray.init()` and subprocesses
+        patch.setenv("RAY_ADDRESS", address)  # The test's `ray.init()` and subprocesses read it.
         if request.config.getoption("importmode") == "importlib":
             for module in suite_modules(request.session):
                 ray.cloudpickle.register_pickle_by_value(module)
@@ -81,7 +81,7 @@ def _apply_switches(stack: contextlib.ExitStack) -> pytest.MonkeyPatch:
 
 
 def _cpus(request: pytest.FixtureRequest) -> int:
-    """The same with and without `--muster`: a test may need a number of actors at once."""
+    """The count is the same without `--muster`, because a test may need several actors at once."""
     if isinstance(test := request.node, pytest.Item):
         declared = Requests(request.config).of(test, list(test.iter_markers())).needs.cpus
         return declared or pools.ray_cpus(request.config)

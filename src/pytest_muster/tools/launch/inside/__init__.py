@@ -1,1 +1,1 @@
-"""Comes first on the PYTHONPATH of a launched rank, so it holds `sitecustomize` alone."""
+"""This folder leads the PYTHONPATH of a launched rank, so it holds only `sitecustomize`."""

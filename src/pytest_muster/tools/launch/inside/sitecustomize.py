@@ -1,7 +1,7 @@
 """Runs in each launched rank before its script, and then takes itself off the import path.
 
-So the script is run by plain `python`, and the processes that it starts see nothing of this.
-It imports nothing of muster's.
+This lets plain `python` run the script, and the script's subprocesses see nothing of it.
+This module must import nothing of muster's.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import signal
 import sys
 from types import FrameType, TracebackType
 
-ORDERS = "MUSTER_LAUNCH_ORDERS"
-STACKS_SIGNAL = signal.SIGWINCH  # harmless to a process that does not expect it
+SETTINGS = "MUSTER_LAUNCH_SETTINGS"
+STACKS_SIGNAL = signal.SIGWINCH  # A process that does not expect this signal ignores it.
 FOLDER = os.path.dirname(__file__)
 
 
@@ -30,12 +30,12 @@ def _watch(journal: str, rank: int) -> None:
 
     def on_error(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
         show_error(kind, error, tb)
-        # Said now, because the exit can be slow, or can wait for a thread for ever.
-        if os.getpid() == pid and _has_ended_the_script(error):
+        # The error is reported now, because the exit can be slow or can wait for a thread for ever.
+        if os.getpid() == pid and _is_fatal(error):
             report(journal, rank, "raised", f"{kind.__name__}: {error}"[:1000])
 
     def on_exit() -> None:
-        # A short script ends between two of the launcher's samples.
+        # The rank reports its own peak, because a short script can end between two samples.
         if os.getpid() == pid:
             with contextlib.suppress(OSError, KeyError), open("/proc/self/status", "rb") as file:
                 sizes = dict(line.split()[:2] for line in file if line.endswith(b" kB\n"))
@@ -48,8 +48,8 @@ def _watch(journal: str, rank: int) -> None:
     report(journal, rank, "started", pid)
 
 
-def _has_ended_the_script(error: BaseException) -> bool:
-    """A program may also call `sys.excepthook` to print an error, and go on."""
+def _is_fatal(error: BaseException) -> bool:
+    """Whether the error ended the script, which may also call `sys.excepthook` and go on."""
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_code.co_name in ("<module>", "_bootstrap"):
@@ -58,8 +58,8 @@ def _has_ended_the_script(error: BaseException) -> bool:
     return getattr(sys, "last_value", None) is error
 
 
-class _StoreAlarm:
-    """Wakes torch's store as the script imports torch, so that the two imports overlap."""
+class _StoreTrigger:
+    """Connects to torch's store as the script imports torch, so that both import it at once."""
 
     def __init__(self, address: str, port: int) -> None:
         self._store: tuple[str, int] | None = address, port
@@ -76,10 +76,10 @@ class _StoreAlarm:
 def _measure_coverage(project: str, arguments: str) -> None:
     import coverage
 
-    if coverage.Coverage.current():  # the project's own settings measure subprocesses
+    if coverage.Coverage.current():  # The project's own settings already measure subprocesses.
         return
     here = os.getcwd()
-    os.chdir(project)  # the settings' paths are relative to it
+    os.chdir(project)  # Paths in the settings are relative to the project.
     measuring = coverage.Coverage(data_suffix=True, auto_data=True, **json.loads(arguments))
     config = measuring.config
     config.sigterm = True
@@ -89,7 +89,7 @@ def _measure_coverage(project: str, arguments: str) -> None:
     os.chdir(here)
 
 
-def _step_aside(python_path: str | None) -> None:
+def _leave_import_path(python_path: str | None) -> None:
     if python_path is None:
         del os.environ["PYTHONPATH"]
     else:
@@ -97,7 +97,7 @@ def _step_aside(python_path: str | None) -> None:
     sys.path.remove(FOLDER)
     ours = sys.modules.pop(__name__)
     try:
-        __import__(__name__)  # the one that this module hides
+        __import__(__name__)  # This finds the user's `sitecustomize`, which ours was hiding.
     except ModuleNotFoundError as error:
         if error.name != __name__:
             raise
@@ -106,15 +106,15 @@ def _step_aside(python_path: str | None) -> None:
 
 
 def _main() -> None:
-    orders = json.loads(os.environ.pop(ORDERS))
-    _watch(orders["journal"], orders["rank"])
-    if orders["store"]:
-        sys.meta_path.insert(0, _StoreAlarm(*orders["store"]))
+    rank, journal, coverage, store, python_path = json.loads(os.environ.pop(SETTINGS))
+    _watch(journal, rank)
+    if store:
+        sys.meta_path.insert(0, _StoreTrigger(*store))
     try:
-        _step_aside(orders["python_path"])
+        _leave_import_path(python_path)
     finally:
-        if orders["coverage"]:
-            _measure_coverage(*orders["coverage"])
+        if coverage:
+            _measure_coverage(*coverage)
 
 
 if __name__ == "sitecustomize":

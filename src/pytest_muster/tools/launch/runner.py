@@ -14,55 +14,55 @@ from time import monotonic, sleep
 from pytest_muster.machine.gpus import Driver, GpuError, open_driver
 from pytest_muster.processes import scripts
 from pytest_muster.processes.supervisor import Supervisor, Template
-from pytest_muster.tools.launch import coverage_data, launchers, rendezvous, starter, variables
-from pytest_muster.tools.launch.attempt import Attempt
-from pytest_muster.tools.launch.layout import Layout, Planner
-from pytest_muster.tools.launch.logs import Log
-from pytest_muster.tools.launch.request import LaunchError, Request
-from pytest_muster.tools.launch.results import LaunchResult
-from pytest_muster.tools.launch.verdict import explain
+from pytest_muster.tools.launch import coverage_data, environment, launchers, starter
+from pytest_muster.tools.launch.attempt import LaunchAttempt, explain
+from pytest_muster.tools.launch.layout import Layout, LayoutPlanner
+from pytest_muster.tools.launch.request import LaunchError, LaunchRequest
+from pytest_muster.tools.launch.results import AttemptLog, LaunchResult
 
-_GRACE = 0.4
-_GRACE_TO_SAVE_COVERAGE = 3.0
-_TO_CLEAN_UP = 12.0
-_PLANNED = 102  # how Paddle's planner exits to ask for the relaunch
+_GRACE_SECONDS = 0.4
+_COVERAGE_GRACE_SECONDS = 3.0
+_CLEAN_UP_SECONDS = 12.0
+_PLANNED_EXIT_CODE = 102  # Paddle's planner exits with this to ask for the relaunch.
 
 
-def run(request: Request, echo: Callable[[bytes], None] | None = None) -> LaunchResult:
+def run(request: LaunchRequest, echo: Callable[[bytes], None] | None = None) -> LaunchResult:
     """`echo` is given the first local rank's output as it comes."""
     if request.launcher:
         launchers.check_installed(request.launcher)
     with ExitStack() as stack:
         if driver := _open_driver(request):
             stack.callback(driver.close)
-        planner = Planner(request, driver.gpus if driver else [])
+        planner = LayoutPlanner(request, driver.gpus if driver else [])
         coverage = stack.enter_context(coverage_data.collected(request))
-        return _Job(request, driver, coverage, echo).run(planner)
+        return _LaunchRunner(request, driver, coverage, echo).run(planner)
 
 
-def _open_driver(request: Request) -> Driver | None:
+def _open_driver(request: LaunchRequest) -> Driver | None:
     try:
         return open_driver(request.env) if request.program else None
     except GpuError as error:
         if request.topology or request.mapping:
             raise LaunchError(str(error)) from None
-        return None  # the script may need no GPU
+        return None  # The script may need no GPU.
 
 
-def _dismiss(template: Template) -> None:
-    """Wait for it to end and reap what is below it, so that nothing dies after we return."""
+def _stop_template(template: Template) -> None:
+    """Wait until the template has reaped its children and ended, so none outlives the launch."""
     with suppress(OSError):
         template.channel.socket.shutdown(socket.SHUT_WR)
-    deadline = monotonic() + _TO_CLEAN_UP
+    deadline = monotonic() + _CLEAN_UP_SECONDS
     while not template.channel.ended and monotonic() < deadline:
         sleep(0.002)
         template.channel.drain()
 
 
-class _Job:
+class _LaunchRunner:
+    """Owns one launch's result and deadline, and starts the processes of each attempt."""
+
     def __init__(
         self,
-        request: Request,
+        request: LaunchRequest,
         driver: Driver | None,
         coverage: tuple[str, str] | None,
         echo: Callable[[bytes], None] | None,
@@ -72,7 +72,7 @@ class _Job:
         self._result = LaunchResult(request.log_dir.absolute())
         self._id = uuid.uuid4().hex
 
-    def run(self, planner: Planner) -> LaunchResult:
+    def run(self, planner: LayoutPlanner) -> LaunchResult:
         request, result = self._request, self._result
         plan = self._planning_run() if planner.needs_planning_run else None
         if result.ok:
@@ -98,9 +98,9 @@ class _Job:
 
     def _planning_run(self) -> Path:
         result, plan = self._result, self._write("plan.json", "")
-        plan.unlink()  # or an earlier launch's would pass for this one's
+        plan.unlink()  # An earlier launch's plan must not pass for this one's.
         attempt = self._attempt(Layout.on_one_machine(1), plan)
-        if attempt.ranks[0].exit_code == _PLANNED and not attempt.timed_out:
+        if attempt.ranks[0].exit_code == _PLANNED_EXIT_CODE and not attempt.timed_out:
             result.failure = result.failed_rank = None
         if result.failure:
             result.failure = f"the planning run failed: {result.failure}"
@@ -114,81 +114,76 @@ class _Job:
         return plan
 
     def _run_ranks(self, layout: Layout) -> None:
-        result = self._result
+        result, max_restarts = self._result, self._request.max_restarts
         self._attempt(layout)
-        while result.failure and not result.timed_out:
-            if result.restarts == self._request.max_restarts:
-                break
+        while result.failure and not result.timed_out and result.restarts < max_restarts:
             result.restarts += 1
             self._attempt(layout)
 
-    def _attempt(self, layout: Layout, plan: Path | None = None) -> Attempt:
+    def _attempt(self, layout: Layout, plan: Path | None = None) -> LaunchAttempt:
         request, result = self._request, self._result
         launcher = None if plan else request.launcher
         name = "prelaunchlog" if plan else "workerlog"
-        logs = {rank: Log(result.log_dir / f"{name}.{rank}") for rank in layout.local}
+        logs = {rank: AttemptLog(result.log_dir / f"{name}.{rank}") for rank in layout.local}
         env = self._environment(layout, plan)
         with ExitStack() as stack:
-            meeting = rendezvous.arrange(layout, request.master_port, stack)
+            rendezvous = environment.reserve_ports(layout, request.master_port, stack)
             supervisor = stack.enter_context(closing(Supervisor()))
             folder, journal = supervisor.folder, supervisor.folder / "journal"
-            starter_log = Log(result.log_dir / launchers.LOG if launcher else supervisor.log)
+            start_log = AttemptLog(result.log_dir / launchers.LOG if launcher else supervisor.log)
             program = list(request.program)
             ranks = [
-                starter.Rank(rank, program, {}, str(log.path), str(journal), self._coverage, None)
+                starter.RankSpec(rank, program, str(log.path), str(journal), self._coverage)
                 for rank, log in logs.items()
             ]
             script = scripts.calling(starter.__name__, "serve")
             command = [sys.executable, "-c", script, str(folder)]
             template = supervisor.start_template(command, env, request.cwd)
-            stack.callback(_dismiss, template)
-            orders: list[object]
+            stack.callback(_stop_template, template)
+            messages: list[object]
             if launcher:
-                orders = [launchers.command(request, ranks, env, meeting.spare_port, folder)]
+                messages = [launchers.command(request, ranks, env, rendezvous.spare_port, folder)]
             else:
-                orders = [self._introduce(rank, layout, meeting) for rank in ranks]
-                if meeting.listener:
+                messages = [self._with_variables(rank, layout, rendezvous) for rank in ranks]
+                if rendezvous.listener:
                     store = supervisor.start(template, folder, 1)
-                    store.channels[0].try_send(starter.Store(), [meeting.listener.fileno()])
-                    meeting.listener.close()  # so that ranks notice if the store dies
-            gang = supervisor.start(template, folder, len(orders))
-            for channel, order in zip(gang.channels, orders, strict=True):
-                channel.try_send(order)
-            attempt = Attempt(
-                supervisor,
-                gang,
-                logs,
-                journal,
-                self._driver,
-                is_direct=not launcher,
-                echo=self._echo,
+                    store.channels[0].try_send(starter.ServeStore(), [rendezvous.listener.fileno()])
+                    rendezvous.listener.close()  # Ranks must notice if the store dies.
+            gang = supervisor.start(template, folder, len(messages))
+            for channel, message in zip(gang.channels, messages, strict=True):
+                channel.try_send(message)
+            attempt = LaunchAttempt(
+                supervisor, gang, logs, journal, self._driver, self._echo, is_direct=not launcher
             )
             for rank, gpu in zip(attempt.ranks.values(), layout.gpus, strict=False):
                 rank.gpu = gpu.index
             deadline = self._began + (request.timeout or math.inf)
-            attempt.run(deadline, _GRACE_TO_SAVE_COVERAGE if self._coverage else _GRACE)
-            result.failure = explain(attempt, request, starter_log)
+            attempt.run(deadline, _COVERAGE_GRACE_SECONDS if self._coverage else _GRACE_SECONDS)
+            result.failure = explain(attempt, request, start_log)
         result.ranks = list(attempt.ranks.values())
         result.failed_rank, result.timed_out = attempt.culprit, attempt.timed_out
         return attempt
 
     def _environment(self, layout: Layout, plan: Path | None) -> dict[str, str]:
-        env = variables.shared(self._request, layout)
+        env = environment.shared(self._request, layout)
         if self._driver and layout.gpus:
             env |= self._driver.visibility(layout.gpus)
         if not self._visible_gpus(layout):
             env.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
-        return env | variables.planning(plan, self._request.ranks) if plan else env
+        if plan:
+            env |= environment.planning(plan, self._request.ranks)
+        return env
 
     def _visible_gpus(self, layout: Layout) -> int:
         return len(layout.gpus or (self._driver.gpus if self._driver else ()))
 
-    def _introduce(
-        self, rank: starter.Rank, layout: Layout, meeting: rendezvous.Rendezvous
-    ) -> starter.Rank:
-        env = variables.of_rank(rank.number, layout, meeting, self._visible_gpus(layout), self._id)
+    def _with_variables(
+        self, rank: starter.RankSpec, layout: Layout, rendezvous: environment.Rendezvous
+    ) -> starter.RankSpec:
+        gpus = self._visible_gpus(layout)
+        env = environment.of_rank(rank.number, layout, rendezvous, gpus, self._id)
         env["TORCHELASTIC_RESTART_COUNT"] = str(self._result.restarts)
         env["TORCHELASTIC_MAX_RESTARTS"] = str(self._request.max_restarts)
-        wakes_store = rank.number == 0 and layout.size > 1
-        store = (meeting.address, meeting.store_port) if wakes_store else None
+        triggers_store = rank.number == 0 and layout.size > 1
+        store = (rendezvous.address, rendezvous.store_port) if triggers_store else None
         return rank._replace(env=env, store=store)
