@@ -5,6 +5,7 @@ from pathlib import Path
 import coverage
 import pytest
 
+from support.frozen_clock import FREEZE_CLOCK
 from support.suite import wait_until
 
 SCRIPT = """
@@ -101,6 +102,20 @@ def test_a_tests_own_timeout_ends_the_launch(suite):
     )
     result = suite.run("--muster-workers=1")
     assert result.verdicts == {"test_hangs": "failure", "test_after": "passed"}
+
+
+def test_the_time_limit_holds_while_the_test_freezes_the_clock(suite):
+    suite.file("script.py", SCRIPT)
+    suite.write(
+        test_it=FREEZE_CLOCK
+        + """
+        def test_it(launch, monkeypatch):
+            freeze_clock(monkeypatch)
+            result = launch("script.py", "hang", ranks=2, timeout=0.5, check=False)
+            assert result.timed_out and result.seconds >= 0.5
+        """
+    )
+    assert suite.pytest().summary == "1 passed"
 
 
 def test_nothing_outlives_a_killed_pytest(suite):

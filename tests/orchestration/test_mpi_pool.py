@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from support.frozen_clock import FREEZE_CLOCK
 from support.network import confine, keep_few_variables
 
 pytestmark = pytest.mark.slow
@@ -223,6 +224,28 @@ def test_whatever_a_test_does_to_the_pool_the_next_one_works(suite):
     leaks = [each.get("value") for each in result.junit.iter("property")]
     assert leaks == ["test_pool.py::test_ends_with_a_stuck_worker[2] left thread 'stray'"]
     assert "a worker of the MPI pool died" in result.text("test_unnoticed_exit[2]")
+
+
+def test_the_time_to_exit_runs_out_while_the_test_freezes_the_clock(suite):
+    suite.write(
+        test_pool=FREEZE_CLOCK
+        + """
+        import atexit
+
+        def hang_at_exit():
+            atexit.register(lambda: (touch("exiting"), time.sleep(600)))
+
+        @pytest.mark.mpi_pool(1)
+        def test_it(mpi_pool_executor, monkeypatch):
+            monkeypatch.setattr("pytest_muster.tools.orchestration.mpi_job._EXIT_SECONDS", 2)
+            freeze_clock(monkeypatch)
+            mpi_pool_executor.submit(hang_at_exit).result()
+            mpi_pool_executor.restart()
+            assert (ROOT / "exiting").exists()
+            assert mpi_pool_executor.submit(abs, -1).result() == 1
+        """
+    )
+    assert suite.pytest().summary == "1 passed"
 
 
 def test_a_death_in_a_teardown_counts_and_a_pool_asked_for_by_name_is_replaced(suite):

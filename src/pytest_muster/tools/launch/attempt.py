@@ -8,7 +8,6 @@ import signal
 import socket
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from time import monotonic
 
 from pytest_muster.frameworks import mpi_segments
 from pytest_muster.frameworks.failures import looks_secondary
@@ -21,6 +20,7 @@ from pytest_muster.processes.supervisor import GangProcesses, Gone, Supervisor
 from pytest_muster.tools.launch.inside.sitecustomize import STACKS_SIGNAL
 from pytest_muster.tools.launch.request import LaunchRequest
 from pytest_muster.tools.launch.results import AttemptLog, RankResult
+from pytest_muster.util.clock import monotonic
 from pytest_muster.util.text import name_ranks
 
 _POLL_SECONDS = 0.02

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from time import monotonic, sleep
+from time import sleep
 
 from pytest_muster.machine.gpus import Driver, GpuError, open_driver
 from pytest_muster.processes import scripts
@@ -19,6 +19,7 @@ from pytest_muster.tools.launch.attempt import LaunchAttempt, explain
 from pytest_muster.tools.launch.layout import Layout, LayoutPlanner
 from pytest_muster.tools.launch.request import LaunchError, LaunchRequest
 from pytest_muster.tools.launch.results import AttemptLog, LaunchResult
+from pytest_muster.util.clock import monotonic
 
 _GRACE_SECONDS = 0.4
 _COVERAGE_GRACE_SECONDS = 3.0

@@ -6,11 +6,12 @@ import collections
 import contextlib
 import itertools
 import os
+import select
 import sys
 import threading
-import time
 from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor, Future
+from time import sleep
 from types import ModuleType
 from typing import Any
 
@@ -20,8 +21,9 @@ from pytest_muster.frameworks import threads
 from pytest_muster.frameworks.backends.mpi import find_local_mpiexec, job_environment
 from pytest_muster.processes.service import Service, python
 from pytest_muster.tools.orchestration.mpi_relay import Locations, PoolSettings, TaskOutcome
+from pytest_muster.util.clock import monotonic
 
-_WATCH_SECONDS = 0.1
+_WATCH_MILLISECONDS = 100
 _OUTPUT_SECONDS = 0.3
 _EXIT_SECONDS = 10
 
@@ -90,9 +92,9 @@ class MpiJob:
             if not (self.error or self._running):
                 with contextlib.suppress(OSError):
                     self.service.connection.send(None)
-                deadline = time.monotonic() + _EXIT_SECONDS  # Workers may have exit handlers.
-                while any(map(_is_alive, self._pids)) and time.monotonic() < deadline:
-                    time.sleep(0.01)
+                deadline = monotonic() + _EXIT_SECONDS  # Workers may have exit handlers.
+                while any(map(_is_alive, self._pids)) and monotonic() < deadline:
+                    sleep(0.01)
         finally:
             self.service.kill()
             self._listener.join()
@@ -114,13 +116,14 @@ class MpiJob:
                 self.service.connection.send((number, pickled))
 
     def _listen(self) -> None:
-        connection = self.service.connection
+        poll = select.poll()  # `Connection.poll` never times out while a test freezes the clock.
+        poll.register(self.service.connection, select.POLLIN)
         try:
             with contextlib.suppress(EOFError, OSError):
                 # Not every MPI ends the job when a spawned process dies, so the pids are checked.
-                while (ready := connection.poll(_WATCH_SECONDS)) or all(map(_is_alive, self._pids)):
+                while (ready := poll.poll(_WATCH_MILLISECONDS)) or all(map(_is_alive, self._pids)):
                     if ready:
-                        self._complete(*connection.recv())
+                        self._complete(*self.service.connection.recv())
         finally:
             self._fail()
 
