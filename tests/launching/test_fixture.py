@@ -157,3 +157,19 @@ def test_the_command_adds_to_the_coverage_so_far(suite, muster_launch):
     assert (lines[first], lines[second]) == ([1, 2, 3, 5], [1, 2, 3])
     assert [file.name for file in lines if "pytest_muster" in file.parts] == []
     assert list(suite.root.glob(".coverage.*")) == []
+
+
+def test_a_data_file_that_was_cut_short_costs_only_its_own_coverage(suite, muster_launch):
+    script = suite.file(
+        "script.py",
+        """\
+        import coverage, pathlib
+        data_file = coverage.Coverage.current().config.data_file
+        pathlib.Path(data_file + ".cut").write_text("SQLite form")
+        """,
+    )
+    assert muster_launch("--coverage", script)["ok"]
+    data = coverage.CoverageData(suite.root / ".coverage")
+    data.read()
+    assert sorted(data.lines(str(script))) == [1, 2, 3]
+    assert list(suite.root.glob(".coverage.*")) == []

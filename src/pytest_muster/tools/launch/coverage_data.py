@@ -1,4 +1,4 @@
-"""Coverage of launched ranks. Each one saves a data file beside the project's."""
+"""Coverage of launched ranks. Each one saves a data file, which is added to the project's."""
 
 from __future__ import annotations
 
@@ -6,19 +6,12 @@ import contextlib
 import fcntl
 import json
 import os
-import sys
-import uuid
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pytest_muster.tools.launch.request import LaunchError, LaunchRequest
-
-
-def is_measuring() -> bool:
-    """Whether this process is measured, as it is under `--cov`."""
-    module = sys.modules.get("coverage")
-    return bool(module and hasattr(module, "Coverage") and module.Coverage.current())
 
 
 @contextlib.contextmanager
@@ -31,6 +24,8 @@ def collected(request: LaunchRequest) -> Iterator[tuple[str, str] | None]:
         import coverage
     except ImportError:
         raise LaunchError("measuring coverage needs the package `coverage`") from None
+    from pytest_muster.compat.coverage import _move_into  # It imports pytest, which is slow.
+
     project = str(request.project)
     if current := coverage.Coverage.current():
         # Whoever measures this process combines the files, so ranks must use its settings.
@@ -45,17 +40,13 @@ def collected(request: LaunchRequest) -> Iterator[tuple[str, str] | None]:
                 earlier = coverage.CoverageData(str(target))
                 earlier.read()
                 config.branch = earlier.has_arcs() or not earlier.measured_files()
-        config.data_file = f"{target}.{uuid.uuid4().hex}"
-        yield project, json.dumps(_arguments(config, request.project))
-        with _locked(target.parent):
-            combined = coverage.CoverageData(str(target))
-            combined.read()
-            for file in list(target.parent.iterdir()):
-                if str(file).startswith(config.data_file):
-                    part = coverage.CoverageData(str(file))
-                    part.read()
-                    combined.update(part)
-                    part.erase()
+        with tempfile.TemporaryDirectory(prefix="muster-") as folder:
+            config.data_file = f"{folder}/.coverage"
+            yield project, json.dumps(_arguments(config, request.project))
+            with _locked(target.parent):
+                combined = coverage.CoverageData(str(target))
+                combined.read()
+                _move_into(combined, Path(folder))
     except coverage.CoverageException as error:
         raise LaunchError(f"coverage: {error}") from None
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_muster.tools.launch import coverage_data, runner
+from pytest_muster.compat.coverage import running as running_coverage
+from pytest_muster.tools.launch import runner
 from pytest_muster.tools.launch.request import PLAN, RING, LaunchError, LaunchRequest
 from pytest_muster.tools.launch.results import LaunchResult
 from pytest_muster.util.files import FileError
@@ -64,7 +65,7 @@ class Launch:
                 master_port=master_port,
                 timeout=timeout,
                 max_restarts=max_restarts,
-                coverage=coverage_data.is_measuring() if coverage is None else coverage,
+                coverage=bool(running_coverage()) if coverage is None else coverage,
                 launcher=launcher,
             )
             result = runner.run(request)
