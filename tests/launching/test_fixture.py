@@ -5,6 +5,7 @@ from pathlib import Path
 import coverage
 import pytest
 
+from support.frozen_clock import FREEZE_CLOCK
 from support.suite import wait_until
 
 SCRIPT = """
@@ -105,6 +106,20 @@ def test_a_tests_own_timeout_ends_the_launch(suite):
     assert result.verdicts == {"test_hangs": "failure", "test_after": "passed"}
 
 
+def test_the_time_limit_holds_while_the_test_freezes_the_clock(suite):
+    suite.file("script.py", SCRIPT)
+    suite.write(
+        test_it=FREEZE_CLOCK
+        + """
+        def test_it(launch, monkeypatch):
+            freeze_clock(monkeypatch)
+            result = launch("script.py", "hang", ranks=2, timeout=0.5, check=False)
+            assert result.timed_out and result.seconds >= 0.5
+        """
+    )
+    assert suite.pytest().summary == "1 passed"
+
+
 def test_nothing_outlives_a_killed_pytest(suite):
     suite.file("script.py", SCRIPT)
     suite.write(test_it="def test_it(launch): launch('script.py', 'hang', ranks=2)")
@@ -143,4 +158,20 @@ def test_the_command_adds_to_the_coverage_so_far(suite, muster_launch):
     lines = {Path(file): sorted(data.lines(file)) for file in data.measured_files()}
     assert (lines[first], lines[second]) == ([1, 2, 3, 5], [1, 2, 3])
     assert [file.name for file in lines if "pytest_muster" in file.parts] == []
+    assert list(suite.root.glob(".coverage.*")) == []
+
+
+def test_a_data_file_that_was_cut_short_costs_only_its_own_coverage(suite, muster_launch):
+    script = suite.file(
+        "script.py",
+        """\
+        import coverage, pathlib
+        data_file = coverage.Coverage.current().config.data_file
+        pathlib.Path(data_file + ".cut").write_text("SQLite form")
+        """,
+    )
+    assert muster_launch("--coverage", script)["ok"]
+    data = coverage.CoverageData(suite.root / ".coverage")
+    data.read()
+    assert sorted(data.lines(str(script))) == [1, 2, 3]
     assert list(suite.root.glob(".coverage.*")) == []

@@ -1,4 +1,4 @@
-"""Coverage of launched ranks. Each one saves a data file beside the project's."""
+"""Coverage of launched ranks. Each one saves a data file, which is added to the project's."""
 
 from __future__ import annotations
 
@@ -6,24 +6,17 @@ import contextlib
 import fcntl
 import json
 import os
-import sys
-import uuid
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_muster.tools.launch.request import LaunchError, Request
-
-
-def is_measuring() -> bool:
-    """Whether this process is measured, as it is under `--cov`."""
-    module = sys.modules.get("coverage")
-    return bool(module and hasattr(module, "Coverage") and module.Coverage.current())
+from pytest_muster.tools.launch.request import LaunchError, LaunchRequest
 
 
 @contextlib.contextmanager
-def collected(request: Request) -> Iterator[tuple[str, str] | None]:
-    """Gives the folder in which ranks start measuring, and the arguments for `Coverage`."""
+def collected(request: LaunchRequest) -> Iterator[tuple[str, str] | None]:
+    """Yield the folder in which ranks start measuring, and the arguments for `Coverage`."""
     if not (request.coverage or request.env.get("WITH_COVERAGE", "").upper() == "ON"):
         yield None
         return
@@ -31,31 +24,29 @@ def collected(request: Request) -> Iterator[tuple[str, str] | None]:
         import coverage
     except ImportError:
         raise LaunchError("measuring coverage needs the package `coverage`") from None
+    from pytest_muster.compat.coverage import _move_into  # It imports pytest, which is slow.
+
     project = str(request.project)
     if current := coverage.Coverage.current():
-        # Its owner combines the files at the end, and they must be of the same kind.
+        # Whoever measures this process combines the files, so ranks must use its settings.
         yield project, json.dumps(_arguments(current.config, request.project))
         return
     try:
         with _inside(request.project):
             config = coverage.Coverage().config
             target = Path(config.data_file).absolute()
-            # With branches, as Paddle measures, unless the data so far is without.
+            # Ranks measure branches, as Paddle does, unless the earlier data has none.
             with _locked(target.parent):
                 earlier = coverage.CoverageData(str(target))
                 earlier.read()
                 config.branch = earlier.has_arcs() or not earlier.measured_files()
-        config.data_file = f"{target}.{uuid.uuid4().hex}"
-        yield project, json.dumps(_arguments(config, request.project))
-        with _locked(target.parent):
-            combined = coverage.CoverageData(str(target))
-            combined.read()
-            for file in list(target.parent.iterdir()):
-                if str(file).startswith(config.data_file):
-                    part = coverage.CoverageData(str(file))
-                    part.read()
-                    combined.update(part)
-                    part.erase()
+        with tempfile.TemporaryDirectory(prefix="muster-") as folder:
+            config.data_file = f"{folder}/.coverage"
+            yield project, json.dumps(_arguments(config, request.project))
+            with _locked(target.parent):
+                combined = coverage.CoverageData(str(target))
+                combined.read()
+                _move_into(combined, Path(folder))
     except coverage.CoverageException as error:
         raise LaunchError(f"coverage: {error}") from None
 
@@ -81,11 +72,11 @@ def _inside(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Launches in other workers may be adding to the same file."""
+    """Lock the folder, because launches in other workers may be adding to the same file."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
+        with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
