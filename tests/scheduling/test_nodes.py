@@ -39,7 +39,7 @@ def test_a_gang_spans_nodes_only_if_it_must_and_evenly_if_it_can(slots, ranks, e
     assert [placement.ranks for placement in found] == expected
 
 
-def test_a_gang_that_cannot_span_crowds_the_largest_node():
+def test_a_gang_that_cannot_span_oversubscribes_the_largest_node():
     assert placements(gang(4, may_span=False), Capacity(1, 1), Capacity(2, 1)) == (Placement(1, 4),)
 
 
@@ -96,5 +96,5 @@ def test_tasks_that_no_node_can_hold_are_handed_back():
     scheduler = Scheduler(Capacity(1, 1), Capacity(1, 1, (16,)))
     tasks = [Task(test, Demand(Shape(gpus=1))) for test in range(3)]
     scheduler.handle(TasksQueued(tasks))
-    *_, stranded = scheduler.handle(NodeLost(1, is_death=False))
-    assert stranded.tasks == tasks
+    *_, unplaceable = scheduler.handle(NodeLost(1, is_death=False))
+    assert unplaceable.tasks == tasks

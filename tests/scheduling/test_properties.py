@@ -103,8 +103,10 @@ def test_nodes_come_and_go_and_no_test_is_lost_or_finished_twice(run, data):
     for capacity in data.draw(st.lists(capacities(), max_size=2)):
         simulation.join(data.draw(moments), capacity)
     simulation.run()
-    assert sorted([*simulation.runs.elements(), *simulation.stranded]) == sorted(simulation.tasks)
-    assert simulation.lost or not (simulation.stranded or simulation.suspected)
+    assert sorted([*simulation.runs.elements(), *simulation.unplaceable]) == sorted(
+        simulation.tasks
+    )
+    assert simulation.lost or not (simulation.unplaceable or simulation.suspected)
 
 
 @seeded

@@ -18,7 +18,7 @@ FINISH, PARK = "finish", "park"
 @dataclass
 class Worker:
     start: model.StartGang
-    tickets: deque = field(default_factory=deque)
+    queue: deque = field(default_factory=deque)
     state: str = "starting"  # then idle, testing, asking, tearing down, exiting
     running: int | None = None
     claimed: object = None
@@ -47,24 +47,24 @@ class Simulation:
     ):
         self.nodes = list(capacity) if isinstance(capacity, list) else [capacity]
         self.durations, self.latency = durations, latency
-        self.suspected, self.stranded, self.lost = [], [], set()
+        self.suspected, self.unplaceable, self.lost = [], [], set()
         self.tasks = {task.test: task for task in tasks}
         self.scheduler = Scheduler(*self.nodes)
         self.random, self.crashes, self.context, self.checks = (
             random.Random(seed), crashes, context, checks,
         )  # fmt: skip
-        self.setups = setups or {}  # seconds to build each neighbourhood's fixture
+        self.setups = setups or {}  # seconds to build each file's fixture
         self.builds = Counter()
         self.now, self.workers, self.everyone = 0.0, {}, []
         self.began, self.ended, self.runs = {}, {}, Counter()
         self.decisions, self.thinking = 0, 0.0
         self._agenda, self._order = [], itertools.count()
-        self._tell(model.TasksQueued(list(tasks)))
+        self._send(model.TasksQueued(list(tasks)))
         self.decisions, self.thinking = 0, 0.0
 
     def run(self, stop_at=None):
         if stop_at is not None:
-            self._after(stop_at, lambda: self._tell(model.RunStopped(self.now)))
+            self._after(stop_at, lambda: self._send(model.RunStopped(self.now)))
         while not self.scheduler.is_done:
             assert self._agenda, "the scheduler waits, and nothing is going to happen"
             self.now, _, step = heapq.heappop(self._agenda)
@@ -77,22 +77,22 @@ class Simulation:
     def join(self, moment, capacity):
         def step():
             self.nodes.append(capacity)
-            self._tell(model.NodeJoined(capacity, self.now))
+            self._send(model.NodeJoined(capacity, self.now))
 
         self._after(moment, step)
 
     def lose(self, moment, node):
         def step():
             self.lost.add(node)
-            doomed = [
+            affected = [
                 w for w in self.workers.values() if node in [b.node for b in w.start.placements]
             ]
-            for worker in doomed:
+            for worker in affected:
                 if worker.running is not None:
                     self.runs[worker.running] -= 1
                 worker.state, worker.running = "lost", None
-            self._tell(model.NodeLost(node, at=self.now))
-            for worker in doomed:
+            self._send(model.NodeLost(node, at=self.now))
+            for worker in affected:
                 self._end(worker, is_loss=True)
 
         self._after(moment, step)
@@ -100,16 +100,16 @@ class Simulation:
     def _after(self, seconds, step):
         heapq.heappush(self._agenda, (self.now + seconds, next(self._order), step))
 
-    def _tell(self, event):
+    def _send(self, event):
         began = time.perf_counter()
         commands = self.scheduler.handle(event)
         self.thinking += time.perf_counter() - began
         self.decisions += 1
-        answers = [answer for command in commands if (answer := self._obey(command))]
+        answers = [answer for command in commands if (answer := self._execute(command))]
         for answer in answers:
-            self._tell(answer)
+            self._send(answer)
 
-    def _obey(self, command):
+    def _execute(self, command):
         if isinstance(command, model.StartGang):
             worker = self.workers[command.gang] = Worker(command)
             self.everyone.append(worker)
@@ -121,29 +121,29 @@ class Simulation:
                 [replace(command.task, grouped=False, continuation=None)], self.now
             )
         if isinstance(command, model.Unplaceable):
-            self.stranded += [task.test for task in command.tasks]
+            self.unplaceable += [task.test for task in command.tasks]
             return None
         worker = self.workers[command.gang]
         match command:
             case model.Recall():
-                count = 0 if worker.start.demand.shape.backend else len(worker.tickets)
+                count = 0 if worker.start.demand.shape.backend else len(worker.queue)
                 for _ in range(count):
-                    assert isinstance(worker.tickets.pop(), int)
+                    assert isinstance(worker.queue.pop(), int)
                 if not self.latency:
                     return model.Recalled(command.gang, count, self.now)
                 self._after(self.latency, lambda: self._answer_recall(worker, count))
             case model.Give():
-                worker.tickets += command.tests
+                worker.queue += command.tests
             case model.Park():
-                worker.tickets.append(PARK)
+                worker.queue.append(PARK)
             case model.Finish():
-                worker.tickets.append(FINISH)
+                worker.queue.append(FINISH)
         self._after(0, lambda: self._wake(worker))
         return None
 
     def _answer_recall(self, worker, count):
         if worker.start.gang in self.workers:
-            self._tell(model.Recalled(worker.start.gang, count, self.now))
+            self._send(model.Recalled(worker.start.gang, count, self.now))
 
     def _step(self, worker, seconds, step):
         if self.random.random() < self.crashes:
@@ -160,53 +160,53 @@ class Simulation:
         if worker.state == "lost" and not is_loss:
             return
         del self.workers[worker.start.gang]
-        self._tell(model.GangEnded(worker.start.gang, self.now))
+        self._send(model.GangEnded(worker.start.gang, self.now))
 
     def _become_idle(self, worker):
         worker.state = "idle"
         self._wake(worker)
 
     def _wake(self, worker):
-        if worker.state == "idle" and worker.tickets:
-            self._take_up(worker, worker.tickets.popleft())
-        elif worker.state == "asking" and worker.tickets:
+        if worker.state == "idle" and worker.queue:
+            self._claim(worker, worker.queue.popleft())
+        elif worker.state == "asking" and worker.queue:
             self._tear_down(worker)
 
-    def _take_up(self, worker, ticket):
-        if ticket == FINISH:
+    def _claim(self, worker, entry):
+        if entry == FINISH:
             worker.state = "exiting"
             self._after(0.02, lambda: self._end(worker))
-        elif ticket == PARK:
+        elif entry == PARK:
             worker.history.append(None)
             self._become_idle(worker)
         else:
-            place, last = self.tasks[ticket].file, (worker.history or [None])[-1]
-            is_new = last is None or self.tasks[last].file != place
-            self.builds[place] += is_new
-            worker.setup = self.setups.get(place, 0.0) * is_new
-            worker.state, worker.running = "testing", ticket
-            worker.history.append(ticket)
-            self.began[ticket] = self.now
-            self.runs[ticket] += 1
-            self._step(worker, worker.setup + self.durations[ticket], self._arrive)
+            file, last = self.tasks[entry].file, (worker.history or [None])[-1]
+            is_new = last is None or self.tasks[last].file != file
+            self.builds[file] += is_new
+            worker.setup = self.setups.get(file, 0.0) * is_new
+            worker.state, worker.running = "testing", entry
+            worker.history.append(entry)
+            self.began[entry] = self.now
+            self.runs[entry] += 1
+            self._step(worker, worker.setup + self.durations[entry], self._arrive)
 
     def _arrive(self, worker):
         worker.state = "asking"
-        if worker.tickets:
+        if worker.queue:
             self._tear_down(worker)
         else:
-            self._tell(model.NextWanted(worker.start.gang, worker.running, self.now))
+            self._send(model.NextWanted(worker.start.gang, worker.running, self.now))
 
     def _tear_down(self, worker):
-        worker.state, worker.claimed = "tearing down", worker.tickets.popleft()
+        worker.state, worker.claimed = "tearing down", worker.queue.popleft()
         self._step(worker, 0.0001, self._finish)
 
     def _finish(self, worker):
         self._report(worker, retire=False)
-        retired = FINISH in worker.tickets and worker.claimed not in (FINISH, PARK)
+        retired = FINISH in worker.queue and worker.claimed not in (FINISH, PARK)
         if retired and self.scheduler.gangs[worker.start.gang].stage.name == "EXITING":
             worker.claimed = FINISH
-        self._take_up(worker, worker.claimed)
+        self._claim(worker, worker.claimed)
 
     def _report(self, worker, retire):
         test, worker.running = worker.running, None
@@ -215,15 +215,15 @@ class Simulation:
         if self.context and self.tasks[test].demand.gpu_memory and not (worker.held or retire):
             worker.held, held = self.context, model.Retained(gpu_memory=self.context)
         duration = self.now - self.began[test]
-        self._tell(
+        self._send(
             model.TaskFinished(worker.start.gang, duration, worker.setup, 0, held, retire, self.now)
         )
 
     def _check(self):
         slots, memory, on_gpu, locks = Counter(), Counter(), Counter(), Counter()
-        lanes = [worker.start.worker_index for worker in self.workers.values()]
-        assert len(set(lanes)) == len(lanes)
-        assert all(0 <= worker_index < self.slots for worker_index in lanes)
+        indexes = [worker.start.worker_index for worker in self.workers.values()]
+        assert len(set(indexes)) == len(indexes)
+        assert all(0 <= worker_index < self.slots for worker_index in indexes)
         gangs = Counter(b.node for worker in self.workers.values() for b in worker.start.placements)
         assert not self.lost & gangs.keys()
         for worker in self.workers.values():

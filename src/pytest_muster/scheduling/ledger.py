@@ -1,4 +1,4 @@
-"""Who may use what: leases, and the ledger of what they leave free."""
+"""Leases on slots, memory and locks, and the ledger of what they leave free."""
 
 from __future__ import annotations
 
@@ -10,20 +10,22 @@ from pytest_muster.scheduling.nodes import Nodes
 
 
 class Lease(NamedTuple):
-    rooms: tuple[tuple[int, int, int], ...] = ()  # node, slots and ranks
+    """What one gang may use."""
+
+    node_slots: tuple[tuple[int, int, int], ...] = ()  # node, slots and ranks
     ranks: int = 1
-    memory: int = 0  # shared out among the nodes by their ranks
+    memory: int = 0  # in all; each node is charged for its own ranks
     gpus: tuple[tuple[int, int], ...] = ()  # device and bytes
     locks: frozenset[str] = frozenset()
 
-    def at_rest(self) -> Lease:
-        """What is still held when no test runs."""
-        rooms = tuple([(node, 0, ranks) for node, _, ranks in self.rooms])
-        return Lease(rooms, self.ranks, self.memory, self.gpus)
+    def while_idle(self) -> Lease:
+        """The part that a gang still holds while it runs no test."""
+        no_slots = tuple([(node, 0, ranks) for node, _, ranks in self.node_slots])
+        return Lease(no_slots, self.ranks, self.memory, self.gpus)
 
 
 def slots_for(demand: Demand, capacity: Capacity, ranks: int = 0) -> int:
-    """On one node, for so many ranks or else for all."""
+    """The slots that `ranks` ranks take on one node. By default, all ranks are there."""
     shape = demand.shape
     if shape.exclusive:
         return capacity.slots
@@ -33,23 +35,25 @@ def slots_for(demand: Demand, capacity: Capacity, ranks: int = 0) -> int:
 def lease_for(
     demand: Demand, gpu_memory: int, placements: Sequence[Placement], nodes: Nodes
 ) -> Lease:
-    rooms, gpus = [], []
+    node_slots, gpus = [], []
     for node, ranks, devices in placements:
-        rooms.append((node, slots_for(demand, nodes.capacities[node], ranks), ranks))
+        node_slots.append((node, slots_for(demand, nodes.capacities[node], ranks), ranks))
         for device in devices:
             whole = nodes.gpus[device]
             alone = gpu_memory and device in nodes.single_process_gpus
             gpus.append((device, whole if alone else min(gpu_memory, whole)))
-    return Lease(tuple(rooms), demand.shape.ranks, demand.memory, tuple(gpus), demand.locks)
+    return Lease(tuple(node_slots), demand.shape.ranks, demand.memory, tuple(gpus), demand.locks)
 
 
 class Ledger:
+    """Owns the amounts that are left once leases have been taken from the nodes' capacities."""
+
     def __init__(self, capacities: Iterable[Capacity] = (), leases: Iterable[Lease] = ()) -> None:
         self.slots: list[int] = []  # by node
         self.memory: list[int] = []
         self.gpus: list[int] = []  # by device
-        self.tenants: list[int] = []
-        self.locks: dict[str, int] = {}  # holders of each, on any node
+        self.users: list[int] = []
+        self.locks: dict[str, int] = {}  # the number of holders of each lock, on all nodes
         for capacity in capacities:
             self.add_node(capacity)
         for lease in leases:
@@ -59,15 +63,15 @@ class Ledger:
         self.slots.append(capacity.slots)
         self.memory.append(capacity.memory)
         self.gpus += capacity.gpus
-        self.tenants += [0] * len(capacity.gpus)
+        self.users += [0] * len(capacity.gpus)
 
     def take(self, lease: Lease, sign: int = 1) -> None:
-        for node, slots, ranks in lease.rooms:
+        for node, slots, ranks in lease.node_slots:
             self.slots[node] -= sign * slots
             self.memory[node] -= sign * (lease.memory * ranks // lease.ranks)
         for device, size in lease.gpus:
             self.gpus[device] -= sign * size
-            self.tenants[device] += sign
+            self.users[device] += sign
         for lock in lease.locks:
             self.locks[lock] = self.locks.get(lock, 0) + sign
 
@@ -75,9 +79,9 @@ class Ledger:
         self.take(lease, -1)
 
     def fits(self, lease: Lease, *, taken: bool = False) -> bool:
-        """Whether there is room for a lease or, if it is already taken, whether it overdraws."""
+        """Whether a lease can be taken. With `taken`, whether it has overdrawn nothing."""
         extra = 0 if taken else 1
-        for node, slots, ranks in lease.rooms:
+        for node, slots, ranks in lease.node_slots:
             if self.slots[node] < extra * slots:
                 return False
             if lease.memory and self.memory[node] < extra * (lease.memory * ranks // lease.ranks):

@@ -1,4 +1,4 @@
-"""What the scheduler is told about tests and the machine, and the events and commands it speaks."""
+"""The scheduler's inputs and outputs: tests, machines, events and commands."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Capacity(NamedTuple):
-    """Of one node. A local run has only one."""
+    """What one node offers. A local run has one node."""
 
     slots: int
     memory: int
@@ -16,7 +16,7 @@ class Capacity(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """What is fixed once a process has started. Only tests of one shape can share processes."""
+    """What is fixed once a process has started. Only tests of one shape share a process."""
 
     ranks: int = 1
     backend: str = ""  # empty for an ordinary test
@@ -25,7 +25,7 @@ class Shape(NamedTuple):
     sees_other_gpus: bool = False
     exclusive: bool = False
     retry: bool = False
-    may_span: bool = False  # its ranks can be on several nodes
+    may_span: bool = False  # whether its ranks may be on several nodes
 
 
 class Demand(NamedTuple):
@@ -33,7 +33,7 @@ class Demand(NamedTuple):
 
     shape: Shape = Shape()
     memory: int = 0
-    gpu_memory: int | None = 0  # on each device; None until its neighbours give a hint
+    gpu_memory: int | None = 0  # on each device; None if the scheduler must estimate it
     locks: frozenset[str] = frozenset()
 
 
@@ -43,12 +43,12 @@ class Task:
     demand: Demand = field(default_factory=Demand)
     duration: float = 0.0  # expected; 0 if unknown
     setup_duration: float = 0.0
-    file: str = ""  # its file
-    shared_scopes: int = 0  # how many levels of fixture scope it shares with the task before it
-    grouped: bool = False  # it must come straight after the task before it
-    isolation: object = None  # tasks share a process only where this is equal
+    file: str = ""
+    shared_scopes: int = 0  # levels of fixture scope that it shares with the task before it
+    grouped: bool = False  # whether it must run straight after the task before it
+    isolation: object = None  # Tasks share a process only if this is equal.
     continuation: list[Task] | None = None  # the rest of its group, which needs another process
-    losses: int = 0  # nodes that died while they had it in hand
+    losses: int = 0  # nodes that died after it had been given to them
 
 
 class Placement(NamedTuple):
@@ -74,7 +74,7 @@ class TasksQueued(NamedTuple):
 
 
 class NextWanted(NamedTuple):
-    """A gang is about to tear `test` down, and has no further test in hand."""
+    """A gang is about to tear `test` down, and has not been given another test."""
 
     gang: int
     test: int
@@ -88,13 +88,13 @@ class TaskFinished(NamedTuple):
     duration: float = 0.0
     setup_duration: float = 0.0
     gpu_peak: int | None = None
-    held: Retained | None = None  # None: as before
-    retire: bool = False  # the gang starts no other test
+    held: Retained | None = None  # None if it has not changed
+    retire: bool = False  # whether the gang will start no other test
     at: float = 0.0
 
 
 class Recalled(NamedTuple):
-    """The answer to `Recall`: so many of the tests last given had not been taken up."""
+    """The answer to `Recall`: the gang had not claimed its last `returned` tests."""
 
     gang: int
     returned: int
@@ -114,10 +114,10 @@ class NodeJoined(NamedTuple):
 
 
 class NodeLost(NamedTuple):
-    """Its gangs will finish no test. `GangEnded` follows for each of them."""
+    """A node's gangs will finish no more tests. `GangEnded` follows for each gang."""
 
     node: int
-    is_death: bool = True  # so a test may have caused it
+    is_death: bool = True  # whether the node died, which a test may have caused
     at: float = 0.0
 
 
@@ -148,10 +148,9 @@ class StartGang:
     gang: int
     worker_index: int  # unique among living gangs, and below the number of slots
     demand: Demand
-    placements: tuple[Placement, ...] = (
-        Placement(),
-    )  # in the order of ranks; each node numbers its devices
-    files: frozenset[str] | None = None  # It is given no test of any other file.
+    # These are in the order of ranks, and each node numbers its own devices.
+    placements: tuple[Placement, ...] = (Placement(),)
+    files: frozenset[str] | None = None  # the only files that it needs to collect; None for all
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,6 +168,8 @@ class Park:
 
 @dataclass(frozen=True, slots=True)
 class Recall:
+    """Take back the tests that a gang was given and has not yet claimed."""
+
     gang: int
 
 

@@ -1,11 +1,11 @@
-"""The machines as they are when idle, and how a gang's ranks can lie on them."""
+"""The nodes' capacities, and how a gang's ranks can be divided among idle nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pytest_muster.scheduling.model import Capacity, Demand
+from pytest_muster.scheduling.model import Capacity, Demand, Placement
 
 
 class NodeShare(NamedTuple):
@@ -13,24 +13,24 @@ class NodeShare(NamedTuple):
 
     demand: Demand
     nodes: tuple[int, ...]
-    surest_card: int  # a size of GPU that it can count on finding enough of
+    assured_gpu_size: int  # These nodes have enough GPUs of at least this size.
 
 
-Layout = tuple[NodeShare, ...]  # largest first; each part needs a node of its own
+Layout = tuple[NodeShare, ...]  # The largest comes first, and each needs its own node.
 
 
 def portion(demand: Demand, ranks: int) -> Demand:
-    """What so many of a gang's ranks take."""
+    """The part of a demand that `ranks` of its ranks take."""
     shape = demand.shape
     if ranks == shape.ranks:
         return demand
-    gpus = shape.gpus and max(1, shape.gpus * ranks // shape.ranks)  # ranks may share one
+    gpus = shape.gpus and max(1, shape.gpus * ranks // shape.ranks)  # Ranks may share a GPU.
     memory = demand.memory * ranks // shape.ranks
     return demand._replace(shape=shape._replace(ranks=ranks, gpus=gpus), memory=memory)
 
 
 class Nodes:
-    """Nodes keep their numbers for good. Devices are numbered across all of them."""
+    """Owns the list of nodes. No node's number is reused, and GPUs are numbered across nodes."""
 
     def __init__(self, capacities: Iterable[Capacity] = ()) -> None:
         self.capacities: list[Capacity] = []
@@ -61,46 +61,51 @@ class Nodes:
         gpus = tuple(size for node in each for size in node.gpus)
         return Capacity(sum(node.slots for node in each), sum(node.memory for node in each), gpus)
 
+    def with_local_devices(self, placement: Placement) -> Placement:
+        """The same placement, with its devices numbered as their own node numbers them."""
+        first = self.devices[placement.node].start
+        return placement._replace(devices=tuple(device - first for device in placement.devices))
+
     def layout(self, demand: Demand) -> Layout | None:
-        """On one node if that will do, else on several. None if the nodes cannot hold it."""
+        """Put the ranks on one node if possible, else on several. None if they fit nowhere."""
         if demand not in self._layouts:
-            # Slots are the one thing that ranks can share, so crowding them is the last resort.
-            wanted, crowding = demand.shape.ranks * (demand.shape.cpus or 1), 1
-            while (layout := self._lay_out(demand, crowding)) is None and crowding < wanted:
-                crowding *= 2
+            # Only slots can be oversubscribed, and that is the last resort.
+            wanted, factor = demand.shape.ranks * (demand.shape.cpus or 1), 1
+            while (layout := self._lay_out(demand, factor)) is None and factor < wanted:
+                factor *= 2
             self._layouts[demand] = layout
         return self._layouts[demand]
 
-    def _lay_out(self, demand: Demand, crowding: int) -> Layout | None:
-        def part(ranks: int) -> NodeShare:
+    def _lay_out(self, demand: Demand, oversubscription: int) -> Layout | None:
+        def share(ranks: int) -> NodeShare:
             some = portion(demand, ranks)
-            nodes = tuple(node for node in self.living if self._holds(node, some, crowding))
+            nodes = tuple(n for n in self.living if self._holds(n, some, oversubscription))
             gpus = some.shape.gpus
-            cards = [sorted(self.capacities[node].gpus)[-gpus] for node in nodes] if gpus else []
-            return NodeShare(some, nodes, (max if some is demand else min)(cards, default=0))
+            sizes = [sorted(self.capacities[node].gpus)[-gpus] for node in nodes] if gpus else []
+            return NodeShare(some, nodes, (max if some is demand else min)(sizes, default=0))
 
         ranks = demand.shape.ranks
-        if (whole := part(ranks)).nodes:
+        if (whole := share(ranks)).nodes:
             return (whole,)
         if not demand.shape.may_span:
             return None
-        parts = [part(count) for count in range(ranks - 1, 0, -1)]
-        # Much distributed code takes every node to have as many ranks.
-        for each in parts:
+        shares = [share(count) for count in range(ranks - 1, 0, -1)]
+        # Much distributed code assumes that every node has the same number of ranks.
+        for each in shares:
             count, left_over = divmod(ranks, each.demand.shape.ranks)
             if not left_over and len(each.nodes) >= count:
                 return (each,) * count
         layout: list[NodeShare] = []
-        for each in parts:
+        for each in shares:
             while each.demand.shape.ranks <= ranks and len(each.nodes) > len(layout):
                 layout.append(each)
                 ranks -= each.demand.shape.ranks
         return None if ranks else tuple(layout)
 
-    def _holds(self, node: int, demand: Demand, crowding: int) -> bool:
+    def _holds(self, node: int, demand: Demand, oversubscription: int) -> bool:
         capacity, shape = self.capacities[node], demand.shape
         return (
-            capacity.slots * crowding >= shape.ranks * (shape.cpus or 1)
+            capacity.slots * oversubscription >= shape.ranks * (shape.cpus or 1)
             and capacity.memory >= demand.memory
             and sum(size >= (demand.gpu_memory or 0) for size in capacity.gpus) >= shape.gpus
         )

@@ -1,4 +1,4 @@
-"""The machines as the scheduler sees them: leases, what idle gangs hold, and one reservation."""
+"""Finds free resources for gangs, and keeps account of what each gang holds."""
 
 from __future__ import annotations
 
@@ -13,26 +13,66 @@ from pytest_muster.scheduling.nodes import Nodes, NodeShare
 from pytest_muster.scheduling.queues import Gang, Queue
 
 _MARGIN = 1.25
-_PROOF_OF_CPU_ONLY = 5  # tests in a row that used no GPU
+_TESTS_TO_ASSUME_NO_GPU = 5  # tests in a row that used no GPU
+
+
+@dataclass(slots=True)
+class _Peaks:
+    count: int = 0
+    peak: int = 0
+
+
+class GpuSizeEstimator:
+    """Estimates the GPU memory of tests that declare none.
+
+    The estimate starts at a whole GPU. It shrinks as tests of the same file are measured, or those
+    of other files if there are none.
+    """
+
+    def __init__(self, largest_gpu: int) -> None:
+        self.largest_gpu = largest_gpu
+        self._overall = _Peaks()
+        self._by_file: defaultdict[str, _Peaks] = defaultdict(_Peaks)
+
+    def observe(self, file: str, peak: int) -> None:
+        for seen in self._overall, self._by_file[file]:
+            seen.count += 1
+            seen.peak = max(seen.peak, peak)
+
+    def estimate(self, file: str) -> int:
+        seen = self._by_file.get(file, self._overall)
+        if not self._overall.peak:
+            seen = self._overall
+        if not seen.peak:
+            return self.largest_gpu >> seen.count if seen.count < _TESTS_TO_ASSUME_NO_GPU else 0
+        # A low estimate costs a retry on an empty machine, so the estimate shrinks slowly.
+        cautious = self.largest_gpu // (1 + seen.count // 3)
+        return min(self.largest_gpu, max(int(seen.peak * _MARGIN), cautious))
 
 
 class Pool:
+    """Owns the leases of working gangs, the charges of idle gangs, and one reservation.
+
+    The first queue that cannot start reserves what it needs, so that small tests cannot starve it.
+    Queues of lower priority may still use ("backfill") whatever lies outside the reservation.
+    """
+
     def __init__(self) -> None:
         self.nodes = Nodes()
         self.free = Ledger()
-        self.guesses = GpuSizeEstimator(0)
-        self._residue = Ledger()  # of nodes that have nothing, so never positive
+        self.estimator = GpuSizeEstimator(0)
+        self._idle = Ledger()  # the idle gangs' charges, as negative amounts
         self._reserved_for: Queue | None = None
-        self._copies = 0  # how many of its gangs there is room for
-        # What lower priorities may hold while the reserving queue waits. As they never hold more,
-        # it has room as soon as the work ahead of it ends.
+        self._reserved_gangs = 0  # how many of that queue's gangs the reservation covers
+        # This is what lower priorities may hold while the reserving queue waits. They never hold
+        # more, so that queue can start as soon as the work ahead of it ends.
         self._backfill = Ledger()
 
     def add_node(self, capacity: Capacity) -> None:
         self.nodes.add(capacity)
         self.free.add_node(capacity)
-        self._residue.add_node(Capacity(0, 0, (0,) * len(capacity.gpus)))
-        self.guesses.whole = max([self.guesses.whole, *capacity.gpus])
+        self._idle.add_node(Capacity(0, 0, (0,) * len(capacity.gpus)))
+        self.estimator.largest_gpu = max([self.estimator.largest_gpu, *capacity.gpus])
         self._reserved_for = None
 
     def remove_node(self, node: int) -> None:
@@ -50,7 +90,9 @@ class Pool:
             self._reserved_for = None
 
     def reserve(self, queue: Queue | None, gpu_memory: int, gangs: Iterable[Gang]) -> None:
-        if queue is self._reserved_for and (queue is None or queue.unfinished >= self._copies):
+        if queue is self._reserved_for and (
+            queue is None or queue.unfinished >= self._reserved_gangs
+        ):
             return
         self._reserved_for = queue
         if queue is None:
@@ -58,19 +100,21 @@ class Pool:
         behind = (gang.lease for gang in gangs if gang.lease and self._backfills(gang.queue))
         self._backfill = Ledger(self.nodes.capacities, behind)
         layout, reserved = self.nodes.layout(queue.demand) or (), set()
-        # Room on as many GPUs as the queue could use, or small tests would cut them all up.
+        # Reserve every GPU that the queue could use, or small tests would fragment them all.
         wanted = 1 if queue.demand.locks or len(layout) > 1 else queue.unfinished
-        for part in layout:
-            self._copies = 0
-            for node in sorted(part.nodes, key=lambda node: -self._backfill.slots[node]):
-                if node not in reserved and self._copies < wanted:
-                    if copies := self._reserve_on(node, part, gpu_memory, wanted - self._copies):
+        for share in layout:
+            self._reserved_gangs = 0
+            for node in sorted(share.nodes, key=lambda node: -self._backfill.slots[node]):
+                if node not in reserved and self._reserved_gangs < wanted:
+                    if copies := self._reserve_on(
+                        node, share, gpu_memory, wanted - self._reserved_gangs
+                    ):
                         reserved.add(node)
-                    self._copies += copies
+                    self._reserved_gangs += copies
 
-    def _reserve_on(self, node: int, part: NodeShare, gpu_memory: int, wanted: int) -> int:
-        demand, capacity = part.demand, self.nodes.capacities[node]
-        suitable, gpus = self._suitable(node, part, gpu_memory), demand.shape.gpus
+    def _reserve_on(self, node: int, share: NodeShare, gpu_memory: int, wanted: int) -> int:
+        demand, capacity = share.demand, self.nodes.capacities[node]
+        suitable, gpus = self._suitable(node, share, gpu_memory), demand.shape.gpus
         copies = min(
             wanted,
             len(suitable) // gpus if gpus else 1,
@@ -83,7 +127,7 @@ class Pool:
             self._backfill.take(lease_for(demand, gpu_memory, [placement], self.nodes))
         return copies
 
-    def is_in_the_way(self, gang: Gang) -> bool:
+    def blocks_reservation(self, gang: Gang) -> bool:
         """Whether a gang holds what the reserving queue is waiting for."""
         assert gang.lease
         return self._backfills(gang.queue) and not self._backfill.fits(gang.lease, taken=True)
@@ -94,15 +138,15 @@ class Pool:
             return ""
         (demand, nodes, _), free = layout[0], self.free
         capacities = self.nodes.capacities
-        roomy = [node for node in nodes if free.slots[node] >= slots_for(demand, capacities[node])]
-        if len(roomy) < len(layout):
+        nodes = tuple(n for n in nodes if free.slots[n] >= slots_for(demand, capacities[n]))
+        if len(nodes) < len(layout):
             return "slots"
         if any(free.locks.get(lock) for lock in demand.locks):
             return "lock"
-        has_memory = sum(free.memory[node] >= demand.memory for node in roomy) >= len(layout)
+        has_memory = sum(free.memory[node] >= demand.memory for node in nodes) >= len(layout)
         return "memory" if not has_memory else "gpu-memory" if demand.shape.gpus else ""
 
-    # Finding room
+    # Placing a gang
 
     def fits(self, queue: Queue, lease: Lease) -> bool:
         return self.free.fits(lease) and (not self._backfills(queue) or self._backfill.fits(lease))
@@ -111,57 +155,59 @@ class Pool:
         """Where a new gang could go now: on the emptiest nodes, and their emptiest GPUs."""
         placements: dict[int, Placement] = {}
         free = self.free.slots
-        for part in self.nodes.layout(queue.demand) or ():
-            ranks = part.demand.shape.ranks
-            for node in sorted(part.nodes, key=free.__getitem__, reverse=True):
+        for share in self.nodes.layout(queue.demand) or ():
+            ranks = share.demand.shape.ranks
+            for node in sorted(share.nodes, key=free.__getitem__, reverse=True):
                 if free[node] <= 0:
                     return None
-                without_gpus = lease_for(part.demand, 0, [Placement(node, ranks)], self.nodes)
+                without_gpus = lease_for(share.demand, 0, [Placement(node, ranks)], self.nodes)
                 if node in placements or not self.fits(queue, without_gpus):
                     continue
-                if (devices := self._choose_devices(queue, node, part, gpu_memory)) is not None:
+                if (devices := self._choose_devices(queue, node, share, gpu_memory)) is not None:
                     placements[node] = Placement(node, ranks, devices)
                     break
             else:
                 return None
         return tuple(placements.values()) or None
 
-    def _least_size(self, part: NodeShare, gpu_memory: int) -> int:
-        """The smallest card that will do."""
-        # A guess must not rule out a card that is merely a little smaller than the largest.
-        is_guess = part.demand.gpu_memory is None
-        return min(gpu_memory // 2, part.surest_card) if is_guess else gpu_memory
+    def _least_size(self, share: NodeShare, gpu_memory: int) -> int:
+        """The size of the smallest GPU that will do."""
+        # An estimate must not rule out a GPU that is only a little smaller than the largest.
+        is_estimate = share.demand.gpu_memory is None
+        return min(gpu_memory // 2, share.assured_gpu_size) if is_estimate else gpu_memory
 
-    def _suitable(self, node: int, part: NodeShare, gpu_memory: int) -> list[int]:
-        least, sizes = self._least_size(part, gpu_memory), self.nodes.gpus
+    def _suitable(self, node: int, share: NodeShare, gpu_memory: int) -> list[int]:
+        least, sizes = self._least_size(share, gpu_memory), self.nodes.gpus
         return [device for device in self.nodes.devices[node] if sizes[device] >= least]
 
-    def suits(self, demand: Demand, gpu_memory: int, placements: Sequence[Placement]) -> bool:
-        """Whether a gang lies as a new one would, on cards that are large enough."""
+    def is_valid_placement(
+        self, demand: Demand, gpu_memory: int, placements: Sequence[Placement]
+    ) -> bool:
+        """Whether a gang is divided as a new one would be, on GPUs that are large enough."""
         layout = self.nodes.layout(demand) or ()
         return len(layout) == len(placements) and all(
-            self.nodes.gpus[device] >= self._least_size(part, gpu_memory)
-            for part, placement in zip(layout, placements, strict=True)
+            self.nodes.gpus[device] >= self._least_size(share, gpu_memory)
+            for share, placement in zip(layout, placements, strict=True)
             for device in placement.devices
         )
 
     def _choose_devices(
-        self, queue: Queue, node: int, part: NodeShare, gpu_memory: int
+        self, queue: Queue, node: int, share: NodeShare, gpu_memory: int
     ) -> tuple[int, ...] | None:
-        if not (count := part.demand.shape.gpus):
+        if not (count := share.demand.shape.gpus):
             return ()
-        free, whole, alone = self.free.gpus, self.nodes.gpus, self.nodes.single_process_gpus
+        free, whole = self.free.gpus, self.nodes.gpus
         limit = self._backfill.gpus if self._backfills(queue) else free
-        roomy = [
-            (-room, self.free.tenants[device], device)
-            for device in self._suitable(node, part, gpu_memory)
-            if (room := min(free[device], limit[device])) == whole[device]
+        candidates = [
+            (-available, self.free.users[device], device)
+            for device in self._suitable(node, share, gpu_memory)
+            if (available := min(free[device], limit[device])) == whole[device]
             or not gpu_memory
-            or (room >= gpu_memory and device not in alone)
+            or (available >= gpu_memory and device not in self.nodes.single_process_gpus)
         ]
-        if len(roomy) < count:
+        if len(candidates) < count:
             return None
-        return tuple(sorted(device for *_, device in sorted(roomy)[:count]))
+        return tuple(sorted(device for *_, device in sorted(candidates)[:count]))
 
     # Leases
 
@@ -176,17 +222,17 @@ class Pool:
 
     def set_idle_charge(self, gang: Gang, idle_charge: Lease | None) -> None:
         if gang.idle_charge:
-            self._residue.release(gang.idle_charge)
+            self._idle.release(gang.idle_charge)
         if idle_charge:
-            self._residue.take(idle_charge)
+            self._idle.take(idle_charge)
         gang.idle_charge = idle_charge
 
     def shortage(self, lease: Lease) -> tuple[list[int], list[int]]:
-        """Where idle and exiting gangs still hold what a lease was promised: nodes, and devices."""
-        idle, free = self._residue, self.free
+        """The nodes and the GPUs where idle or exiting gangs still hold this lease's memory."""
+        idle, free = self._idle, self.free
         return [
             node
-            for node, _, _ in lease.rooms
+            for node, _, _ in lease.node_slots
             if idle.memory[node] and free.memory[node] + idle.memory[node] < 0
         ], [
             device
@@ -194,8 +240,8 @@ class Pool:
             if size and idle.gpus[device] and free.gpus[device] + idle.gpus[device] < 0
         ]
 
-    def price(self, queue: Queue, task: Task, gang: Gang) -> Lease | None:
-        """What a gang would hold to run a task. None if it has kept too much for that."""
+    def lease_to_run(self, queue: Queue, task: Task, gang: Gang) -> Lease | None:
+        """The lease that a gang needs to run a task. None if it has retained too much memory."""
         demand, size, held = queue.demand, self.gpu_size(queue, task), gang.held
         if held.surplus_gpu_memory and gang.devices:
             whole = min(self.nodes.gpus[device] for device in gang.devices)
@@ -208,10 +254,10 @@ class Pool:
 
     def gpu_size(self, queue: Queue, task: Task) -> int:
         size = queue.demand.gpu_memory
-        return self.guesses.guess(task.file) if size is None else size
+        return self.estimator.estimate(task.file) if size is None else size
 
     def change_lease(self, gang: Gang, lease: Lease | None) -> bool:
-        """Give a working gang another lease, if there is room for it at once."""
+        """Give a working gang another lease, if that fits now. Returns whether it did."""
         before = gang.lease
         assert before
         if lease is None:
@@ -223,33 +269,3 @@ class Pool:
                 return True
         self.set_lease(gang, before)
         return False
-
-
-@dataclass(slots=True)
-class _Seen:
-    count: int = 0
-    peak: int = 0
-
-
-class GpuSizeEstimator:
-    """Starts at a whole GPU, and narrows as tests of the same file, or else any, are measured."""
-
-    def __init__(self, whole: int) -> None:
-        self.whole = whole
-        self._anywhere = _Seen()
-        self._nearby: defaultdict[str, _Seen] = defaultdict(_Seen)
-
-    def observe(self, file: str, peak: int) -> None:
-        for seen in self._anywhere, self._nearby[file]:
-            seen.count += 1
-            seen.peak = max(seen.peak, peak)
-
-    def guess(self, file: str) -> int:
-        seen = self._nearby.get(file, self._anywhere)
-        if not self._anywhere.peak:
-            seen = self._anywhere
-        if not seen.peak:
-            return self.whole >> seen.count if seen.count < _PROOF_OF_CPU_ONLY else 0
-        # A wrong guess costs a retry with the machine to itself, so widen slowly.
-        cautious = self.whole // (1 + seen.count // 3)
-        return min(self.whole, max(int(seen.peak * _MARGIN), cautious))

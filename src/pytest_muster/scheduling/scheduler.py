@@ -1,7 +1,8 @@
 """The scheduler: a state machine that takes events and returns commands.
 
-Queues are served largest demand first, and smaller ones fill the gaps. A gang keeps its lease while
-it works through a stretch of one queue. A gang without work splits the longest stretch of another.
+There is a queue for each demand. The largest demand is served first, and smaller ones fill the
+gaps. A gang keeps its lease while it works through a batch of one queue. A gang that runs out of
+work takes about half of the longest batch that another gang has.
 """
 
 from __future__ import annotations
@@ -11,43 +12,23 @@ import heapq
 import itertools
 from collections import Counter
 
+from pytest_muster.scheduling import model
 from pytest_muster.scheduling.ledger import Lease, lease_for
-from pytest_muster.scheduling.model import (
-    Capacity,
-    Command,
-    Demand,
-    Event,
-    Finish,
-    GangEnded,
-    Give,
-    NextWanted,
-    NodeJoined,
-    NodeLost,
-    Park,
-    Placement,
-    Recall,
-    Recalled,
-    RunStopped,
-    Shape,
-    StartGang,
-    Suspected,
-    Task,
-    TaskFinished,
-    TasksQueued,
-    TimePassed,
-    Unplaceable,
-)
+from pytest_muster.scheduling.model import Capacity, Demand, Shape, Task
 from pytest_muster.scheduling.pool import Pool
 from pytest_muster.scheduling.queues import Batch, Gang, Queue, Stage, arrange, share_of_machine
 
 # Quick tests are given ahead of time, so that a gang never waits for the controller.
 _SECONDS_AHEAD = 0.1
 _MOST_AHEAD = 512
-# Crashes come in series, so a replacement collects few files, and each of its successors more.
+# Crashes often come in series, so a worker that replaces a crashed one collects few files. Each
+# later worker collects more.
 _FILES_AFTER_A_CRASH, _GROWTH, _MOST_FILES = 32, 8, 4096
 
 
 class Scheduler:
+    """Owns the queues and the gangs, and decides which gang runs each test, and when."""
+
     def __init__(
         self, *nodes: Capacity, expects_more: bool = False, is_slow_to_collect: bool = False
     ) -> None:
@@ -67,7 +48,7 @@ class Scheduler:
         self._numbers = itertools.count()
         self._stopped = False
         self._now = 0.0
-        self._commands: list[Command] = []
+        self._commands: list[model.Command] = []
         for capacity in nodes:
             self._add_node(capacity)
 
@@ -75,31 +56,31 @@ class Scheduler:
     def is_done(self) -> bool:
         return not self.gangs and (self._stopped or not self._queues)
 
-    def handle(self, event: Event) -> list[Command]:
+    def handle(self, event: model.Event) -> list[model.Command]:
         self._now = event.at
         self._commands = []
         match event:
-            case TaskFinished():
+            case model.TaskFinished():
                 self._task_finished(self.gangs[event.gang], event)
-            case NextWanted(number, test):
+            case model.NextWanted(number, test):
                 self.gangs[number].asked_after = test
-                self._answer(self.gangs[number])
-            case TasksQueued(tasks):
+                self._send_next(self.gangs[number])
+            case model.TasksQueued(tasks):
                 self._unfinished.update(task.demand.shape for task in tasks)
                 self._enqueue(tasks)
                 self._dispatch()
-            case Recalled(number, count):
+            case model.Recalled(number, count):
                 self._recalled(self.gangs[number], count)
-            case GangEnded(number):
+            case model.GangEnded(number):
                 self._gang_ended(self.gangs[number])
-            case NodeJoined(capacity):
+            case model.NodeJoined(capacity):
                 self._add_node(capacity)
                 self._dispatch()
-            case NodeLost(node, is_death):
+            case model.NodeLost(node, is_death):
                 self._node_lost(node, is_death)
-            case RunStopped():
+            case model.RunStopped():
                 self._stop()
-            case TimePassed():
+            case model.TimePassed():
                 self._dispatch()
         return self._commands
 
@@ -117,7 +98,7 @@ class Scheduler:
                 bisect.insort(self._queues, queue, key=lambda each: each.priority)
             queue.unfinished += len(batch.tasks)
             queue.batches.append(batch)
-        self._hand_back_stranded()
+        self._return_unplaceable()
 
     # Nodes
 
@@ -131,31 +112,31 @@ class Scheduler:
         rest: list[list[Task]] = []
         for gang in [gang for gang in self.gangs.values() if gang.is_on([node])]:
             if is_death and gang.stage is not Stage.ADMITTED:
-                for task in gang.give_up_suspects():
-                    self._count_off(gang.queue, task)
-                    self._commands.append(Suspected(task))
+                for task in gang.take_suspects():
+                    self._count_finished(gang.queue, task)
+                    self._commands.append(model.Suspected(task))
                     rest += [task.continuation] if task.continuation else []
-            self._dismiss(gang)
-        self._hand_back_stranded()
+            self._cancel(gang)
+        self._return_unplaceable()
         for tasks in rest:
             self._enqueue(tasks)
         self._dispatch()
 
-    def _hand_back_stranded(self) -> None:
+    def _return_unplaceable(self) -> None:
         for queue in list(self._queues):
             if queue.batches and self.pool.nodes.layout(queue.demand) is None:
                 tasks = queue.clear()
                 self._unfinished.subtract(task.demand.shape for task in tasks)
-                self._commands.append(Unplaceable(tasks))
+                self._commands.append(model.Unplaceable(tasks))
                 if not queue.unfinished:
                     self._queues.remove(queue)
 
-    # Gangs at work
+    # Working gangs
 
-    def _task_finished(self, gang: Gang, event: TaskFinished) -> None:
+    def _task_finished(self, gang: Gang, event: model.TaskFinished) -> None:
         task = gang.given.popleft()
-        gang.taken_up = max(0, gang.taken_up - 1)
-        self._note_progress(gang, task, event)
+        gang.claimed = max(0, gang.claimed - 1)
+        self._record_progress(gang, task, event)
         changed = task.continuation is not None
         if task.continuation:
             self._enqueue(task.continuation)
@@ -165,7 +146,9 @@ class Scheduler:
         if event.retire or gang.stage is Stage.FINISHING:
             self._exit(gang, holds=gang.lease if event.retire else None)
         elif not gang.given:
-            self._park(gang)
+            self._release(gang, None)
+            gang.stage = Stage.PARKED
+            self._parked[gang.number] = gang
         elif event.held or task.demand.gpu_memory is None:
             changed |= self._revise_lease(gang, may_retire=event.held is not None)
         if gang.stage is Stage.WORKING:
@@ -173,29 +156,31 @@ class Scheduler:
         if changed or gang.stage is not Stage.WORKING:
             self._dispatch()
 
-    def _count_off(self, queue: Queue, task: Task) -> None:
+    def _count_finished(self, queue: Queue, task: Task) -> None:
         queue.unfinished -= 1
         self._unfinished[task.demand.shape] -= 1
         if not queue.unfinished:
             self._queues.remove(queue)
 
-    def _note_progress(self, gang: Gang, task: Task, event: TaskFinished) -> None:
-        self._count_off(gang.queue, task)
+    def _record_progress(self, gang: Gang, task: Task, event: model.TaskFinished) -> None:
+        self._count_finished(gang.queue, task)
         if event.gpu_peak is not None and task.demand.gpu_memory is None:
-            self.pool.guesses.observe(task.file, event.gpu_peak)
+            self.pool.estimator.observe(task.file, event.gpu_peak)
         if task.file != gang.file:
             gang.file, gang.setup_cost = task.file, 0.0
         gang.setup_cost = max(gang.setup_cost, event.setup_duration)
         own_time = event.duration - event.setup_duration
-        gang.pace = own_time if gang.pace is None else 0.75 * gang.pace + 0.25 * own_time
+        gang.test_seconds = (
+            own_time if gang.test_seconds is None else 0.75 * gang.test_seconds + 0.25 * own_time
+        )
         gang.last_progress = self._now
         gang.held = event.held or gang.held
         gang.is_unmeasured = event.gpu_peak is None and bool(task.demand.shape.gpus)
 
     def _revise_lease(self, gang: Gang, *, may_retire: bool) -> bool:
-        """Charge a gang for what it has come to hold, or retire it if there is no room."""
+        """Charge a gang for the memory that it has retained, or retire it if that does not fit."""
         before = gang.lease
-        lease = self.pool.price(gang.queue, gang.given[0], gang)
+        lease = self.pool.lease_to_run(gang.queue, gang.given[0], gang)
         assert before
         if lease == before:
             return False
@@ -203,53 +188,53 @@ class Scheduler:
             return True
         grew = lease is None or lease.memory > before.memory or gang.held.surplus_gpu_memory
         if grew and may_retire:
-            self._exit(gang, Finish(gang.number, holds_too_much=True))
+            self._exit(gang, holds_too_much=True)
         return False
 
     def _give(self, gang: Gang, count: int) -> None:
         tasks = [gang.batch.pop() for _ in range(count)]
         gang.given += tasks
-        self._commands.append(Give(gang.number, tuple([task.test for task in tasks])))
+        self._commands.append(model.Give(gang.number, tuple([task.test for task in tasks])))
 
     def _give_ahead(self, gang: Gang) -> None:
-        wanted = min(_MOST_AHEAD, int(_SECONDS_AHEAD / max(gang.pace or 0.0, 1e-6)))
+        wanted = min(_MOST_AHEAD, int(_SECONDS_AHEAD / max(gang.test_seconds or 0.0, 1e-6)))
         if len(gang.given) > wanted // 2 or gang.queue.demand.shape.backend:
             return
-        if self._stopped or gang.recalling or self.pool.is_in_the_way(gang):
+        if self._stopped or gang.recalling or self.pool.blocks_reservation(gang):
             return
         tasks = list(itertools.takewhile(gang.can_run, itertools.islice(gang.batch.tasks, wanted)))
         if gang.given[-1].losses or any(task.losses for task in tasks):
-            return  # one at a time, so that it is known which one a node dies of
-        if gang.queue.demand.gpu_memory is None:  # another file may need another lease
+            return  # Giving these one at a time shows which of them kills a node.
+        if gang.queue.demand.gpu_memory is None:  # Another file may need another lease.
             here = gang.given[-1].file
             tasks = list(itertools.takewhile(lambda task: task.file == here, tasks))
         if tasks:
             self._give(gang, len(tasks))
 
-    def _answer(self, gang: Gang) -> None:
-        """Tell a gang that stands before a teardown what comes next."""
+    def _send_next(self, gang: Gang) -> None:
+        """Tell a gang that waits before a teardown to run another test, to park or to finish."""
         if not gang.is_waiting() or gang.recalling:
             return
         tasks = gang.batch.tasks
         must_go_on = bool(tasks) and tasks[0].grouped
         can_go_on = not self._stopped and (not tasks or gang.can_run(tasks[0]))
-        if can_go_on and (must_go_on or not self.pool.is_in_the_way(gang)):
-            if not tasks and not self._find_more(gang):
+        if can_go_on and (must_go_on or not self.pool.blocks_reservation(gang)):
+            if not tasks and not self._refill_batch(gang):
                 return
-            if gang.batch.tasks and (must_go_on or self._can_afford_next(gang)):
+            if gang.batch.tasks and (must_go_on or self._can_lease_next(gang)):
                 self._give(gang, 1)
                 return
         shape = gang.queue.demand.shape
         more_to_come = self._expects_more or self._unfinished[shape] > self._leased[shape]
         if more_to_come and gang.isolation is None and not self._stopped:
             gang.stage = Stage.PARKING
-            self._commands.append(Park(gang.number))
+            self._commands.append(model.Park(gang.number))
         else:
             gang.stage = Stage.FINISHING
-            self._commands.append(Finish(gang.number))
+            self._commands.append(model.Finish(gang.number))
 
-    def _find_more(self, gang: Gang) -> bool:
-        """Refill a gang's stretch if possible. False if the answer depends on a recall."""
+    def _refill_batch(self, gang: Gang) -> bool:
+        """Give a gang a new batch if there is one. Returns False if it must wait for a recall."""
         source = gang.queue.source(self._now)
         if source is None:
             return not self._recall_from(gang.queue)
@@ -258,21 +243,21 @@ class Scheduler:
             gang.batch = gang.queue.take(batch, place)
         return True
 
-    def _can_afford_next(self, gang: Gang) -> bool:
+    def _can_lease_next(self, gang: Gang) -> bool:
         if gang.queue.demand.gpu_memory is not None:
             return True
-        lease = self.pool.price(gang.queue, gang.batch.tasks[0], gang)
+        lease = self.pool.lease_to_run(gang.queue, gang.batch.tasks[0], gang)
         assert gang.lease
-        if lease and lease.gpus <= gang.lease.gpus:  # it shrinks only once the teardown is over
+        if lease and lease.gpus <= gang.lease.gpus:  # A lease shrinks only after the teardown.
             return True
         return self.pool.change_lease(gang, lease)
 
     def _recall_from(self, queue: Queue) -> bool:
-        """Ask for tests that were given ahead. True while any such request is open."""
+        """Ask for tests that were given ahead. Returns whether any recall is unanswered."""
         for gang in queue.gangs.values():
-            if not gang.recalling and gang.can_be_recalled() and gang.is_worth_relieving(self._now):
+            if not gang.recalling and gang.can_be_recalled() and gang.is_worth_splitting(self._now):
                 gang.recalling = True
-                self._commands.append(Recall(gang.number))
+                self._commands.append(model.Recall(gang.number))
         return any(gang.recalling for gang in queue.gangs.values())
 
     def _recalled(self, gang: Gang, count: int) -> None:
@@ -280,20 +265,20 @@ class Scheduler:
         if gang.stage is Stage.WORKING:
             for _ in range(count):
                 gang.batch.put_back(gang.given.pop())
-            gang.taken_up = len(gang.given)
+            gang.claimed = len(gang.given)
             if not gang.given:
-                self._exit(gang, Finish(gang.number))
-        self._answer_all(gang.queue)
+                self._exit(gang)
+        self._send_next_to_all(gang.queue)
         self._dispatch()
 
-    def _answer_all(self, queue: Queue) -> None:
+    def _send_next_to_all(self, queue: Queue) -> None:
         for gang in list(queue.gangs.values()):
-            self._answer(gang)
+            self._send_next(gang)
 
-    # Gangs at rest
+    # Idle and exiting gangs
 
     def _release(self, gang: Gang, holds: Lease | None) -> None:
-        """End a gang's lease, and hand back what it did not get to."""
+        """End a gang's lease, and put its unfinished tasks back in the queue."""
         queue = gang.queue
         if holds is None and gang.is_unmeasured:
             holds = gang.lease or gang.idle_charge
@@ -310,20 +295,13 @@ class Scheduler:
         if holds is None:
             holds = lease_for(queue.demand, gang.held.gpu_memory, gang.placements, self.pool.nodes)
             holds = holds._replace(memory=gang.held.memory)
-        self.pool.set_idle_charge(gang, holds.at_rest())
+        self.pool.set_idle_charge(gang, holds.while_idle())
 
-    def _park(self, gang: Gang) -> None:
-        self._release(gang, None)
-        gang.stage = Stage.PARKED
-        self._parked[gang.number] = gang
-
-    def _exit(self, gang: Gang, command: Finish | None = None, holds: Lease | None = None) -> None:
+    def _exit(self, gang: Gang, holds: Lease | None = None, holds_too_much: bool = False) -> None:
         if gang.stage is Stage.EXITING:
             return
-        if command is None and gang.stage is not Stage.FINISHING:
-            command = Finish(gang.number)
-        if command:
-            self._commands.append(command)
+        if holds_too_much or gang.stage is not Stage.FINISHING:
+            self._commands.append(model.Finish(gang.number, holds_too_much))
         self._parked.pop(gang.number, None)
         if gang.stage is Stage.ADMITTED:
             self._admitted.remove(gang)
@@ -333,17 +311,17 @@ class Scheduler:
 
     def _gang_ended(self, gang: Gang) -> None:
         self._exit(gang)
-        self._commands.clear()  # there is nobody left to tell
+        self._commands.clear()  # The gang is gone, so it needs no `Finish`.
         self._exiting.subtract(placement.node for placement in gang.placements)
         self.pool.set_idle_charge(gang, None)
         del self.gangs[gang.number]
         if gang.worker_index is not None:
-            heapq.heappush(self._free_indexes[gang.home], gang.worker_index)
-        self._answer_all(gang.queue)
+            heapq.heappush(self._free_indexes[gang.first_node], gang.worker_index)
+        self._send_next_to_all(gang.queue)
         self._dispatch()
 
-    def _dismiss(self, gang: Gang) -> None:
-        if gang.worker_index is None:  # it has no process yet
+    def _cancel(self, gang: Gang) -> None:
+        if gang.worker_index is None:  # It has no process yet.
             self._admitted.remove(gang)
             self._release(gang, Lease())
             del self.gangs[gang.number]
@@ -354,43 +332,43 @@ class Scheduler:
         self._stopped = True
         for gang in list(self.gangs.values()):
             if gang.stage in (Stage.PARKED, Stage.ADMITTED):
-                self._dismiss(gang)
+                self._cancel(gang)
             elif gang.stage is Stage.WORKING and not gang.recalling:
                 gang.recalling = True
-                self._commands.append(Recall(gang.number))
+                self._commands.append(model.Recall(gang.number))
 
     # Starting work
 
     def _dispatch(self) -> None:
         if not self._stopped:
             self._admit_what_fits()
-            self._admitted = [gang for gang in list(self._admitted) if not self._launch(gang)]
+            self._admitted = [gang for gang in list(self._admitted) if not self._start(gang)]
         if self._stopped or not (self._queues or self._expects_more):
             for gang in list(self._parked.values()):
                 self._exit(gang)
 
     def _admit_what_fits(self) -> None:
         pool, reserved = self.pool, False
-        roomiest = max(pool.free.gpus, default=0)
+        most_free = max(pool.free.gpus, default=0)
         for queue in self._queues:
             if reserved and not any(pool.free.slots):
                 break
-            if reserved and (queue.demand.gpu_memory or 0) > roomiest:
+            if reserved and (queue.demand.gpu_memory or 0) > most_free:
                 continue
             if not reserved:
                 pool.lift_reservation_over(queue)
             while (waiting := queue.has_spare_work()) and self._admit(queue):
-                roomiest = max(pool.free.gpus, default=0)
+                most_free = max(pool.free.gpus, default=0)
             if waiting and not reserved and not queue.demand.shape.retry:
                 size = queue.demand.gpu_memory
-                size = self.pool.guesses.guess("") if size is None else size
+                size = self.pool.estimator.estimate("") if size is None else size
                 pool.reserve(queue, size, self.gangs.values())
                 reserved = True
         if not reserved:
             pool.reserve(None, 0, ())
 
     def _admit(self, queue: Queue) -> bool:
-        """Lease room for one more gang to work on a queue, reusing an idle one if possible."""
+        """Take a lease for one more gang to work on a queue. Reuse an idle gang if possible."""
         demand, pool = queue.demand, self.pool
         if (placements := pool.place(queue, demand.gpu_memory or 0)) is None:
             return False
@@ -406,7 +384,7 @@ class Scheduler:
         gang, lease = self._reusable(queue, task)
         if gang is None:
             gang = Gang(next(self._numbers), queue, placements, task.isolation)
-            lease = pool.price(queue, task, gang)
+            lease = pool.lease_to_run(queue, task, gang)
             self.gangs[gang.number] = gang
         self._parked.pop(gang.number, None)
         pool.set_idle_charge(gang, None)
@@ -426,17 +404,18 @@ class Scheduler:
             if devices and size > free[devices[0]] < self.pool.nodes.gpus[devices[0]]:
                 continue
             if gang.queue.demand.shape == queue.demand.shape and gang.can_run(task):
-                lease = self.pool.price(queue, task, gang)
-                suits = self.pool.suits(queue.demand, size, gang.placements)
-                if lease and suits and self.pool.fits(queue, lease):
+                lease = self.pool.lease_to_run(queue, task, gang)
+                is_valid = self.pool.is_valid_placement(queue.demand, size, gang.placements)
+                if lease and is_valid and self.pool.fits(queue, lease):
                     return gang, lease
         return None, None
 
-    def _launch(self, gang: Gang) -> bool:
-        """Set an admitted gang to work, or else evict the idle gangs that are in its way."""
+    def _start(self, gang: Gang) -> bool:
+        """Start an admitted gang, or else evict the idle gangs that block it and return False."""
         assert gang.lease
         short_of_memory, devices = self.pool.shortage(gang.lease)
-        alone = gang.queue.demand.shape.exclusive
+        demand = gang.queue.demand
+        alone = demand.shape.exclusive
         if alone or short_of_memory or devices:
             nodes = [placement.node for placement in gang.placements]
             for idle in [idle for idle in self._parked.values() if idle.is_on(nodes)]:
@@ -449,24 +428,21 @@ class Scheduler:
             if short_of_memory or devices or any(self._exiting[node] for node in nodes):
                 return False
         if gang.worker_index is None:
-            if not self._free_indexes[gang.home]:
-                self._free_an_index(gang.home)
+            if not self._free_indexes[gang.first_node]:
+                self._free_an_index(gang.first_node)
                 return False
-            gang.worker_index = heapq.heappop(self._free_indexes[gang.home])
-            first = [self.pool.nodes.devices[placement.node].start for placement in gang.placements]
-            placements = tuple(
-                Placement(node, ranks, tuple(device - start for device in numbers))
-                for (node, ranks, numbers), start in zip(gang.placements, first, strict=True)
-            )
+            gang.worker_index = heapq.heappop(self._free_indexes[gang.first_node])
             gang.files = self._files_for(gang)
+            placements = tuple(map(self.pool.nodes.with_local_devices, gang.placements))
             self._commands.append(
-                StartGang(gang.number, gang.worker_index, gang.queue.demand, placements, gang.files)
+                model.StartGang(gang.number, gang.worker_index, demand, placements, gang.files)
             )
         gang.stage, gang.last_progress = Stage.WORKING, self._now
-        self._commands.append(Give(gang.number, (gang.given[0].test,)))
+        self._commands.append(model.Give(gang.number, (gang.given[0].test,)))
         return True
 
     def _files_for(self, gang: Gang) -> frozenset[str] | None:
+        """The files that a new gang needs to collect, or None for all."""
         queue, most = gang.queue, gang.queue.most_files
         if gang.isolation is not None:
             return gang.next_files(None)
@@ -476,7 +452,9 @@ class Scheduler:
         return gang.next_files(most)
 
     def _free_an_index(self, node: int) -> None:
-        waiting = sum(gang.worker_index is None and gang.home == node for gang in self._admitted)
-        idle = next((gang for gang in self._parked.values() if gang.home == node), None)
+        waiting = sum(
+            gang.worker_index is None and gang.first_node == node for gang in self._admitted
+        )
+        idle = next((gang for gang in self._parked.values() if gang.first_node == node), None)
         if idle and waiting > self._exiting[node]:
             self._exit(idle)
