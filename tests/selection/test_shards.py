@@ -4,8 +4,7 @@ from collections import Counter
 
 import pytest
 
-from pytest_muster.selection.durations import read_durations
-from pytest_muster.selection.shards import parse_shard, split, weigh
+from pytest_muster.selection.shards import parse_shard, read_durations, split, weigh
 from pytest_muster.util.files import FileError
 
 

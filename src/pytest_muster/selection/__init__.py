@@ -1,1 +1,1 @@
-"""Which tests run, and what each one asks for."""
+"""Decides which tests run: lists, waives, opt-in markers and shards."""

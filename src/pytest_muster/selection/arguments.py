@@ -1,4 +1,4 @@
-"""Entries that are pytest arguments, such as `unit/ops unit/nn -k "small"`."""
+"""Parses entries that are pytest arguments, such as `unit/ops unit/nn -k "small"`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def parse_arguments(entry: Entry) -> Arguments | None:
 
 
 def only_selects(entry: Entry) -> bool:
-    """False for a line with options such as -x, which can only stand for a case of a job."""
+    """False for a line with an option such as -x, which only a case of a CI job may have."""
     shapes = (_OPTION.fullmatch(word) for word in outline(entry.name).split())
     return all(option[1] in _FLAGS for option in shapes if option)
 

@@ -1,14 +1,15 @@
-"""The collected tests, looked up by the names that lists use."""
+"""Looks up what the run collected by the names that lists use, and explains missing names."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatch
 from functools import cached_property, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -17,19 +18,38 @@ from pytest_muster.config.ids import bare_id, prefix
 from pytest_muster.selection.arguments import Arguments
 from pytest_muster.selection.entries import Entry
 from pytest_muster.selection.nearest import Names
-from pytest_muster.selection.unmatched import Unmatched
+
+# Suggestions take a few milliseconds each, and a list that is far out of date needs thousands.
+_MOST_SHOWN = 50
 
 
 class Match(NamedTuple):
     """The tests that one name of an entry stands for."""
 
     entry: Entry
-    name: str  # spelt as in test ids; "" is the root directory
+    name: str  # as in test ids; "" is the root directory
     tests: Sequence[int]  # positions in `Collected.items`
 
 
+class Unmatched(NamedTuple):
+    """An entry that matches no test, and a function that suggests similar names."""
+
+    text: str
+    suggest: Callable[[], list[str]] = list
+
+
+def format_unmatched(title: str, entries: Sequence[Unmatched], verbose: bool) -> list[str]:
+    lines = [f"{title}: {len(entries)}"] if entries else []
+    for entry in entries[:_MOST_SHOWN]:
+        lines += [f"  {entry.text}", *(f"    nearest: {name}" for name in entry.suggest())]
+    if rest := entries[_MOST_SHOWN:]:
+        more = f"  and {len(rest)} more; -v lists them"
+        lines += [f"  {entry.text}" for entry in rest] if verbose else [more]
+    return lines
+
+
 class Collected:
-    """Every test, deselected or not, sorted by id: what lies under a name is then one slice."""
+    """Owns every test, deselected or not. They are sorted by id, so a name matches one slice."""
 
     def __init__(self, config: pytest.Config, items: Sequence[pytest.Item]) -> None:
         self.items = sorted(items, key=bare_id)
@@ -38,7 +58,7 @@ class Collected:
         # Names may be copied from a report, or be relative to a folder that the prefix ends in.
         parts = prefix(config).split("/")
         tails = ["/".join(parts[start:]) for start in range(len(parts))]
-        # Or to where pytest was started, when the ini file is in a folder below that.
+        # Names may also be relative to where pytest started, if the ini file is below that.
         if self._root.is_relative_to(config.invocation_params.dir):
             tails.append(self._root.relative_to(config.invocation_params.dir).as_posix())
         self._prefixes = [f"{tail}/" for tail in tails if not os.path.exists(self._root / tail)]
@@ -46,23 +66,23 @@ class Collected:
         self._names: dict[str, Names] = {}
 
     def match(self, entry: Entry, arguments: Arguments | None) -> list[Match]:
-        name = self.spell(entry.name)
+        name = self.normalize(entry.name)
         tests = self.under(name)
         # Paths and the names of non-Python tests may hold spaces, so the whole text comes first.
         if tests or arguments is None:
             return [Match(entry, name, tests)]
-        names = map(self.spell, arguments.names)
+        names = map(self.normalize, arguments.names)
         matches = [Match(entry, name, self._filter(self.under(name), arguments)) for name in names]
-        # Of the several paths in one entry, its options need only leave tests in one.
+        # If an entry has several paths, its options need to leave tests in only one of them.
         return [match for match in matches if match.tests or not self.under(match.name)] or matches
 
-    def spell(self, name: str) -> str:
+    def normalize(self, name: str) -> str:
         path, separator, rest = name.partition("::")
         if path not in self._paths:
-            self._paths[path] = self._spell_path(path)
+            self._paths[path] = self._normalize_path(path)
         return self._paths[path] + separator + rest
 
-    def _spell_path(self, path: str) -> str:
+    def _normalize_path(self, path: str) -> str:
         path = posixpath.normpath(path.replace("\\", "/")) + "/"
         for start in (f"{self._root.as_posix()}/", "./", *self._prefixes):
             path = path.removeprefix(start)
@@ -79,7 +99,7 @@ class Collected:
             return self._starting(name + "::") or self._starting(name + ("[" if separator else "/"))
         if rest.isascii():
             return ()
-        function, _, parameters = name.partition("[")  # pytest escapes these
+        function, _, parameters = name.partition("[")  # pytest escapes non-ASCII parameters.
         escaped = f"{function}[{parameters.encode('unicode_escape').decode()}"
         return self.under(escaped) if escaped != name else ()
 
@@ -89,7 +109,7 @@ class Collected:
 
     def _filter(self, tests: Sequence[int], arguments: Arguments) -> Sequence[int]:
         for flag, value in arguments.exclusions:
-            name = self.spell(value)
+            name = self.normalize(value)
             if flag == "--ignore":
                 excluded = set(self.under(name))
             elif flag == "--deselect":
@@ -109,7 +129,7 @@ class Collected:
         return Unmatched(f"{place}: {match.name}", partial(self._nearest, match.name, suggestions))
 
     def _nearest(self, name: str, count: int) -> list[str]:
-        # The file, then the function, then the parameters: each step has few candidates.
+        # Matching the file, then the function, then the parameters keeps the candidates few.
         file, separator, rest = name.partition("::")
         if not separator:
             return get_close_matches(file, self._path_names.nearest(file, count), count)
@@ -148,3 +168,84 @@ def _with_parents(names: set[str], separator: str) -> set[str]:
     while parents := {name.rpartition(separator)[0] for name in parents} - {""}:
         names = names | parents
     return names
+
+
+class CollectedPaths:
+    """Owns the paths that pytest visited. They show if a name is wrong or outside this run."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._root = config.rootpath
+        self._visited: set[str] = set()
+        self._unreadable: set[str] = set()  # those that failed to import or were skipped whole
+        self._near_unreadable: dict[str, bool] = {}
+        self._absent: dict[str, bool] = {}
+        self._searched: dict[str, bool] = {}
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        (self._visited if report.passed else self._unreadable).add(_path(report.nodeid))
+
+    def saw_all_of(self, name: str) -> bool:
+        """Whether the run collected every test of the file or directory that holds `name`."""
+        path = _path(name)
+        if path not in self._visited or self._is_unreadable(path) or self._last_failed_only:
+            return False
+        if path.endswith(".py"):
+            return self._is_searched(path) or self._root / path not in self._partly_named
+        return self._is_searched(path) and not self._ignores
+
+    def is_absent(self, name: str) -> bool:
+        path = _path(name)
+        if path not in self._absent:
+            self._absent[path] = path not in self._visited and not os.path.exists(self._root / path)
+        return self._absent[path]
+
+    def is_deleted(self, name: str) -> bool:
+        """Whether the path is missing from a place where the run would have found it."""
+        return self.is_absent(name) and self._is_searched(_path(name))
+
+    def explains_absence(self, name: str) -> bool:
+        """Whether the arguments, or a module's own skip or error, explain a missing test."""
+        path = _path(name)
+        if self.is_absent(name) or self.saw_all_of(name):
+            return False
+        has_paths = self._config.args_source == pytest.Config.ArgsSource.ARGS
+        narrowed = self._last_failed_only or self._ignores or self._is_unreadable(path)
+        return narrowed or (has_paths and not self._is_searched(path))
+
+    def _is_unreadable(self, path: str) -> bool:
+        if path not in self._near_unreadable:
+            self._near_unreadable[path] = any(
+                f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") or not path
+                for other in self._unreadable
+            )
+        return self._near_unreadable[path]
+
+    def _is_searched(self, path: str) -> bool:
+        if path not in self._searched:
+            full = self._root / path
+            self._searched[path] = not self._wholly_named.isdisjoint([full, *full.parents])
+        return self._searched[path]
+
+    @cached_property
+    def _wholly_named(self) -> set[Path]:
+        return {self._absolute(name) for name in self._config.args if "::" not in name}
+
+    @cached_property
+    def _partly_named(self) -> set[Path]:
+        return {self._absolute(_path(name)) for name in self._config.args if "::" in name}
+
+    def _absolute(self, path: str) -> Path:
+        return Path(os.path.abspath(self._config.invocation_params.dir / path))
+
+    @cached_property
+    def _last_failed_only(self) -> bool:
+        return bool(self._config.getoption("lf", False))
+
+    @cached_property
+    def _ignores(self) -> bool:
+        return bool(self._config.getoption("ignore") or self._config.getoption("ignore_glob"))
+
+
+def _path(name: str) -> str:
+    return name.partition("::")[0]

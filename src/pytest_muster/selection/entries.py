@@ -19,7 +19,7 @@ VERDICTS = ("SKIP", "XFAIL", "UNSTABLE")
 MARKERS = (*VERDICTS, "TIMEOUT", "ISOLATION")
 
 _WORD = rf"(?i:{'|'.join(MARKERS)})(?=[\s(#,]|$)"
-_NOT_A_VALUE = r"(?<!\s-[kmpr])(?<=\S)"  # in `-m timeout`, the word belongs to the name
+_NOT_A_VALUE = r"(?<!\s-[kmpr])(?<=\S)"  # In `-m timeout`, the word belongs to the name.
 _END_OF_NAME = re.compile(rf"#|\s(?<=\S\s)(?<!\s-[kmpr]\s)\s*{_WORD}")
 _MARKER = re.compile(rf"[\s,]*({_WORD})\s*")
 _LAST_WORD = re.compile(rf"{_NOT_A_VALUE}\s+([A-Za-z]*)\s?(\(.*\))?$")
@@ -71,7 +71,7 @@ def parse_entry(text: str, file: Path, line: int) -> Entry | None:
 
 
 def outline(text: str) -> str:
-    """The text with what is inside brackets and quotes blanked out, every position kept."""
+    """The text with everything inside brackets and quotes blanked out, at the same length."""
     return _ENCLOSED.sub(_blank, text)
 
 
@@ -129,7 +129,7 @@ def _parse_markers(text: str) -> dict[str, str]:
     extra = text.partition("#")[0].strip()
     if "${" in extra or "<%" in extra:
         raise ValueError(_TEMPLATE)
-    # Lists in use have remarks after the reason, such as a second link.
+    # Existing lists have remarks after the reason, such as a second link.
     if extra and not after_reason:
         raise ValueError(f"unexpected {extra!r}; a reason goes in parentheses, a comment after #")
     return markers

@@ -1,4 +1,4 @@
-"""What `full:PLATFORM/` and a YAML list's conditions are compared with."""
+"""Describes the machine and the stage, for `full:PLATFORM/` and a YAML list's conditions."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ def _parse_condition(text: str) -> tuple[str, str]:
 
 
 class Facts:
+    """Owns the platform names and condition values that the user gave or this machine has."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._given = dict(options.read_all(config, "condition", _parse_condition))
@@ -59,7 +61,7 @@ class Facts:
 
     @cached_property
     def _gpus(self) -> list[dict[str, str]]:
-        # Naming the files keeps another run, started by a test, from taking these GPUs for its own.
+        # The file names are stored too, so that a run which a test starts does not use these GPUs.
         files = [options.read_all(self._config, name, str) for name in ("waives", "list")]
         inherited = json.loads(os.environ.get(_INHERITED_GPUS, "{}"))
         gpus = inherited["gpus"] if inherited.get("files") == files else _find_gpus()

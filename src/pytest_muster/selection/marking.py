@@ -15,8 +15,8 @@ from pytest_muster.selection.collected import Match
 from pytest_muster.selection.entries import VERDICTS, Entry
 
 
-def deciding(matches: Iterable[Match]) -> list[Match]:
-    """The matches, each left with the tests for which it has the longest name, or comes last."""
+def most_specific(matches: Iterable[Match]) -> list[Match]:
+    """Keep each test only in the match with the longest name, or in the last of equal ones."""
     seen: set[tuple[str, str]] = set()
     taken: set[int] = set()
     decided = []
@@ -33,10 +33,6 @@ def place(entry: Entry) -> str:
     return f"{entry.file.name}:{entry.line}"
 
 
-def is_waived(entry: Entry) -> bool:
-    return any(verdict in entry.markers for verdict in VERDICTS)
-
-
 def describe(entry: Entry) -> str:
     reasons = [reason for verdict in VERDICTS if (reason := entry.markers.get(verdict))]
     return ", ".join([place(entry), *reasons])
@@ -51,7 +47,7 @@ def mark(items: Sequence[pytest.Item], entry: Entry, ignore: Sequence[str] = ())
             continue
         decorator = _marker(marker, value or f"waived at {place(entry)}")
         for item in items:
-            # In front, so that it wins over a marker of the same name in the source.
+            # The marker goes first, so that it wins over one of the same name in the source.
             item.add_marker(decorator, append=False)
 
 
@@ -61,7 +57,7 @@ def mark_unstable(items: Sequence[pytest.Item], waive: str) -> None:
 
 
 def note_excused(session: pytest.Session) -> None:
-    """So that a run which is to run or count these tests does not resume this one."""
+    """Record which tests cannot fail, so that a run in which they can does not resume this one."""
     excused = [(bare_id(item), "unstable") for item in session.items if is_unstable(item)]
     excused += [
         (bare_id(item), marker.name)

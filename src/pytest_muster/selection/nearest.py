@@ -6,11 +6,11 @@ import heapq
 from bisect import bisect_left
 from collections.abc import Iterable
 
-_REACH = 40
+_CANDIDATES_EACH_SIDE = 40
 
 
 class Names:
-    """Compares a name only with those that start or end most like it: a slip spares one end."""
+    """Owns a set of names. A typo spares one end, so only names with a similar end are compared."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._forwards = sorted(names)
@@ -23,7 +23,7 @@ class Names:
         shared = next((place for place, letters in columns if len(set(letters)) > 1), 0)
         wanted = _triples(name[shared:])
 
-        # Shared runs of three letters, since difflib is slow on ids with many parameters.
+        # Likeness counts shared runs of three letters, because difflib is slow on long ids.
         def likeness(candidate: str) -> tuple[float, int]:
             triples = _triples(candidate[shared:])
             common = len(wanted & triples)
@@ -33,8 +33,13 @@ class Names:
 
 
 def _neighbours(name: str, names: list[str]) -> list[str]:
-    start = max(0, min(bisect_left(names, name) - _REACH, len(names) - 2 * _REACH))
-    return names[start : start + 2 * _REACH]
+    start = max(
+        0,
+        min(
+            bisect_left(names, name) - _CANDIDATES_EACH_SIDE, len(names) - 2 * _CANDIDATES_EACH_SIDE
+        ),
+    )
+    return names[start : start + 2 * _CANDIDATES_EACH_SIDE]
 
 
 def _triples(text: str) -> set[tuple[str, str, str]]:

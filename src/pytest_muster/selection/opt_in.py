@@ -34,6 +34,8 @@ def _parse(text: str) -> _OptIn:
 
 
 class OptIns:
+    """Owns the `muster_opt_in` markers, and knows which of them this run has enabled."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._all = options.read_all(config, "opt_in", _parse)
@@ -77,6 +79,6 @@ class OptIns:
             if opt_in.marker not in self._enabled
         }
         for item in items if skips else ():
-            # Not `item.keywords`, which also holds the names of parameters and folders.
-            if gate := next((mark for mark in item.iter_markers() if mark.name in skips), None):
-                item.add_marker(skips[gate.name])
+            # `item.keywords` would also match the names of parameters and folders.
+            if found := next((mark for mark in item.iter_markers() if mark.name in skips), None):
+                item.add_marker(skips[found.name])

@@ -1,4 +1,4 @@
-"""Splits a run between machines, from nothing but the tests' ids, groups and pinned durations."""
+"""Splits a run between machines, using only the tests' ids, groups and pinned durations."""
 
 from __future__ import annotations
 
@@ -9,50 +9,56 @@ import re
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from pytest_muster.config.ids import bare_id, xdist_groups
+from pytest_muster.util.files import MIB, FileError, key_lines, parse_json_object, read_text
 
 MAX_SHARDS = 10_000
 _MAX_EXCHANGES = 200
+_VERSION = 1  # of the durations file
+MAX_DURATIONS_BYTES = 128 * MIB
+MAX_SECONDS = 10**9
 
-# A weight in whole milliseconds, which add up alike in any order, and the unit's first test id.
+# A unit is a group of tests: its weight and its first test id. Weights are whole milliseconds, so
+# their sum does not depend on the order.
 _Unit = tuple[int, str]
 
 
-class Shard(NamedTuple):
+class ShardSpec(NamedTuple):
     number: int
     total: int
 
 
-def parse_shard(text: str) -> Shard:
+def parse_shard(text: str) -> ShardSpec:
     found = re.fullmatch(r"([0-9]{1,9})\s*/\s*([0-9]{1,9})", text)
     if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_SHARDS:
         raise ValueError(f"expected K/N, with K from 1 to N and N at most {MAX_SHARDS:,}")
-    return Shard(int(found[1]), int(found[2]))
+    return ShardSpec(int(found[1]), int(found[2]))
 
 
 def take_shard(
     items: Sequence[pytest.Item],
-    shard: Shard,
+    shard: ShardSpec,
     group: str,
     durations: Mapping[str, float],
     case: str,
 ) -> tuple[list[pytest.Item], dict[str, str]]:
     """This shard's tests, in their present order, and the properties for its report.
 
-    `case` tells this run from another of the same tests, and has no part in the split.
+    `case` distinguishes this run from others of the same tests. It does not affect the split.
     """
-    leaders = _leaders((bare_id(item), _ties(item, group)) for item in items)
-    weights = weigh(leaders, durations)
+    group_ids = _group_ids((bare_id(item), _group_keys(item, group)) for item in items)
+    weights = weigh(group_ids, durations)
     units: Counter[str] = Counter()
-    for test, leader in leaders.items():
-        units[leader] += weights[test]
+    for test, group_id in group_ids.items():
+        units[group_id] += weights[test]
     mine = split(units, shard.total)[shard.number - 1]
-    kept = [item for item in items if leaders[bare_id(item)] in mine]
-    run = [(test, leaders[test], weights[test]) for test in sorted(leaders)]
+    kept = [item for item in items if group_ids[bare_id(item)] in mine]
+    run = [(test, group_ids[test], weights[test]) for test in sorted(group_ids)]
     return kept, {
         "muster.shard": f"{shard.number}/{shard.total}",
         "muster.shard.tests": str(len(kept)),
@@ -61,34 +67,34 @@ def take_shard(
     }
 
 
-def _ties(item: pytest.Item, group: str) -> list[str]:
-    """Names that the test shares with those it must stay with."""
-    ties = [f"group {name}" for name in xdist_groups(item)]
+def _group_keys(item: pytest.Item, group: str) -> list[str]:
+    """The keys that a test shares with the tests that must be in the same shard."""
+    keys = [f"group {name}" for name in xdist_groups(item)]
     if group != "test":
         file, _, rest = bare_id(item).partition("::")
         outermost_class, separator, _ = rest.partition("[")[0].partition("::")
         by_class = group == "class" and separator
-        ties.append(f"class {file}::{outermost_class}" if by_class else f"file {file}")
-    return ties
+        keys.append(f"class {file}::{outermost_class}" if by_class else f"file {file}")
+    return keys
 
 
-def _leaders(tests: Iterable[tuple[str, list[str]]]) -> dict[str, str]:
-    """For each test, the smallest id among those tied to it, directly or through others."""
+def _group_ids(tests: Iterable[tuple[str, list[str]]]) -> dict[str, str]:
+    """For each test, the smallest id among those that share a key with it, even indirectly."""
     parents: dict[str, str] = {}
     holders: dict[str, str] = {}
 
-    def leader(test: str) -> str:
+    def group_id(test: str) -> str:
         while parents[test] != test:
             parents[test] = parents[parents[test]]
             test = parents[test]
         return test
 
-    for test, ties in tests:
+    for test, keys in tests:
         parents.setdefault(test, test)
-        for tie in ties:
-            first, second = sorted([leader(test), leader(holders.setdefault(tie, test))])
+        for key in keys:
+            first, second = sorted([group_id(test), group_id(holders.setdefault(key, test))])
             parents[second] = first
-    return {test: leader(test) for test in parents}
+    return {test: group_id(test) for test in parents}
 
 
 def weigh(tests: Iterable[str], durations: Mapping[str, float]) -> dict[str, int]:
@@ -100,7 +106,7 @@ def weigh(tests: Iterable[str], durations: Mapping[str, float]) -> dict[str, int
 
 
 def split(weights: Mapping[str, int], count: int) -> list[set[str]]:
-    """Deal the heaviest first, each to the lightest shard, then even out what is left."""
+    """Give each unit, heaviest first, to the lightest shard. Then swap units to even them out."""
     shards: list[list[_Unit]] = [[] for _ in range(count)]
     heap = [(0, index) for index in range(count)]
     for name in sorted(weights, key=lambda name: (-weights[name], name)):
@@ -113,7 +119,7 @@ def split(weights: Mapping[str, int], count: int) -> list[set[str]]:
 
 
 def _even_out(shards: list[list[_Unit]]) -> None:
-    # Dealing alone leaves gaps of a tenth when each shard holds only a few long tests.
+    # Without swaps, shards that hold only a few long tests differ by a tenth.
     loads = [sum(weight for weight, _ in shard) for shard in shards]
     for _ in range(_MAX_EXCHANGES):
         by_load = sorted(range(len(shards)), key=loads.__getitem__)
@@ -147,3 +153,27 @@ def _exchange(heavy: list[_Unit], light: list[_Unit], gap: int) -> int:
     insort(heavy, taken)
     insort(light, given)
     return given[0] - taken[0]
+
+
+def read_durations(file: Path) -> dict[str, float]:
+    """Seconds by test id, from `muster history export` or pytest-split. Raises FileError."""
+    text = read_text(file, MAX_DURATIONS_BYTES)
+    durations = document = parse_json_object(file, text)
+
+    def error(key: str, cause: str) -> FileError:
+        return FileError(file, key_lines(text).get(key), cause)
+
+    if "version" in document or "durations" in document:
+        version = document.get("version")
+        if isinstance(version, int) and version > _VERSION:
+            cause = f"has version {version}, but this pytest-muster reads {_VERSION}; upgrade it"
+            raise error("version", cause)
+        if version != _VERSION:
+            raise error("version", f'expected "version": {_VERSION}')
+        if not isinstance(document.get("durations"), dict):
+            raise error("durations", 'expected "durations", an object of test ids and seconds')
+        durations = document["durations"]
+    for test, seconds in durations.items():
+        if type(seconds) not in (int, float) or not 0 <= seconds <= MAX_SECONDS:
+            raise error(test, f"expected a number of seconds from 0 to {MAX_SECONDS:,} for {test}")
+    return durations

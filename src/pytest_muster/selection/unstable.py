@@ -9,7 +9,7 @@ import pytest
 from pytest_muster.compat.pytest_internals import first_line_of_failure
 from pytest_muster.keys import UNSTABLE, is_unstable
 
-# Set on an unstable test's reports, because xdist's controller has no items to ask.
+# An unstable test's reports have this attribute, because xdist's controller has no items.
 _WAIVE = "muster_unstable"
 
 
@@ -23,6 +23,8 @@ def excuse(report: pytest.TestReport, waive: str) -> None:
 
 
 class UnstableTests:
+    """A plugin that excuses unstable tests' failures, and owns the record of how they ended."""
+
     def __init__(self, checking: bool) -> None:
         self._checking = checking
         self._waives: dict[str, str] = {}
@@ -50,7 +52,7 @@ class UnstableTests:
             elif report.when == "call" and report.passed:
                 self._passed.add(test)
             elif report.when == "call" and type(report) is pytest.TestReport:
-                self._passed.discard(test)  # only its subtests had passed
+                self._passed.discard(test)  # Only its subtests had passed.
         return (yield)
 
     def notes(self) -> list[str]:

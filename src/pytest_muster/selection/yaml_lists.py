@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from pytest_muster.selection.entries import MAX_ENTRIES, Entry, parse_entry
+from pytest_muster.selection.facts import Facts
 from pytest_muster.util.files import MIB, FileError, read_text
 
 MAX_BYTES = 4 * MIB
@@ -23,13 +24,27 @@ _BOUNDS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": oper
 
 @dataclass
 class Block:
-    line: int
     condition: list[tuple[str, Callable[[str], bool]]]  # each key, and the test of its value
     entries: list[Entry]
 
 
+def read_yaml_list(file: Path, facts: Facts, notes: list[str]) -> list[Entry]:
+    """The entries of the blocks whose conditions hold. Raises FileError."""
+    blocks = read_blocks(file)
+    values = {key: facts.value(key) for block in blocks for key, _ in block.condition}
+
+    def applies(block: Block) -> bool:
+        tests = ((values[key], holds) for key, holds in block.condition)
+        return all(value is None or holds(value) for value, holds in tests)
+
+    chosen = list(filter(applies, blocks))
+    if values:
+        known = ", ".join(f"{key}={'any' if v is None else repr(v)}" for key, v in values.items())
+        notes.append(f"{file.name}: {len(chosen)} of {len(blocks)} blocks apply to {known}")
+    return [entry for block in chosen for entry in block.entries]
+
+
 def read_blocks(file: Path) -> list[Block]:
-    """Raises FileError."""
     text = read_text(file, MAX_BYTES)
     try:
         _check_events(file, text)
@@ -42,7 +57,7 @@ def read_blocks(file: Path) -> list[Block]:
         raise FileError(file, line, f"is not valid YAML: {error.problem}, in {source!r}") from None
     except yaml.YAMLError as error:
         raise FileError(file, None, f"is not valid YAML: {error}") from None
-    return _Reader(file).blocks(root) if root else []
+    return _BlockReader(file).blocks(root) if root else []
 
 
 def _check_events(file: Path, text: str) -> None:
@@ -68,10 +83,10 @@ def _as_number(text: str) -> float:
     try:
         return float(text)
     except ValueError:
-        return math.nan  # lies in no range
+        return math.nan  # NaN lies in no range.
 
 
-class _Reader:
+class _BlockReader:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._values_left = MAX_ENTRIES
@@ -93,7 +108,7 @@ class _Reader:
         ]
         tests = self._sequence(parts["tests"])
         entries = (parse_entry(self._text(test), self._file, _line(test)) for test in tests)
-        return Block(_line(node), condition, [entry for entry in entries if entry])
+        return Block(condition, [entry for entry in entries if entry])
 
     def _range(self, node: yaml.Node) -> Callable[[str], bool]:
         bounds = []
@@ -138,16 +153,16 @@ class _Reader:
             return []
         if not isinstance(node, yaml.SequenceNode):
             raise self._error(node, "expected a list, each item starting with '- '")
-        self._spend(node, values=len(node.value))
+        self._count(node, values=len(node.value))
         return [child for child in node.value if not _is_empty(child)]
 
     def _text(self, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode):
             raise self._error(node, "expected text; put quotes around text that holds ': '")
-        self._spend(node, characters=len(node.value))
+        self._count(node, characters=len(node.value))
         return str(node.value).strip()
 
-    def _spend(self, node: yaml.Node, values: int = 0, characters: int = 0) -> None:
+    def _count(self, node: yaml.Node, values: int = 0, characters: int = 0) -> None:
         # Aliases let a small file stand for a huge one, so count what is read, not what is stored.
         self._values_left -= values
         self._characters_left -= characters
