@@ -1,4 +1,4 @@
-"""Gives each new resource an owner, and finds those that outlive theirs."""
+"""Finds the resources that outlive the test or fixture that made them, and reports them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
-from time import sleep  # the real one, whatever a test puts in its place
+from time import sleep  # A test may patch `time.sleep`.
 from typing import Any
 
 import pytest
@@ -16,29 +16,30 @@ from pytest_muster import keys, options
 from pytest_muster.compat.configuration import foreign_ini
 from pytest_muster.compat.pytest_internals import collect_garbage
 from pytest_muster.config.ids import bare_id
+from pytest_muster.config.run_notes import record_notes
 from pytest_muster.frameworks import runtimes, torch_cuda
-from pytest_muster.hygiene import libraries, resources
+from pytest_muster.history.records import LEAK, RunNote
+from pytest_muster.hygiene import resources
+from pytest_muster.hygiene.observers import Observer, Span, loaded
 from pytest_muster.hygiene.resources import Description, Resource
-from pytest_muster.hygiene.spans import Observer, Span
+from pytest_muster.markers.pools import RAY
 from pytest_muster.util.sizes import format_size
 
 _GRACE = 0.5
-_FOR_DESCRIPTORS = 0.2  # their share of the grace
+_GRACE_FOR_DESCRIPTORS = 0.2  # as a fraction of the grace period
 _LONGEST_GRACE = 600
 _STEP = 0.005
 _RUNNING = ("thread", "process")
-# Its client starts threads and connections on demand, in whichever test first needs them.
-_RAY = "ray_cluster"
 
 
 @dataclass(eq=False)
 class _Owner:
     name: str
-    is_excused: bool = False
-    uses_ray: bool = False
-    made: set[Resource] = field(default_factory=set)
+    is_ignored: bool = False
+    uses_ray: bool = False  # Ray starts threads and connections in any test that needs them.
+    created: set[Resource] = field(default_factory=set)
     gpu_bytes: int = 0
-    met_a_runtime: bool = False  # which opened connections of its own
+    started_runtime: bool = False  # A runtime opens connections of its own.
     teardown: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
@@ -70,11 +71,13 @@ def _free_garbage() -> None:
 
 
 def _is_connected_to_ray() -> bool:
-    worker = libraries.loaded("ray._private.worker", having="global_worker")
+    worker = loaded("ray._private.worker", having="global_worker")
     return bool(worker and worker.global_worker.connected)
 
 
 class LeakWatch(Observer):
+    """Owns the record of which test or fixture created each resource."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._ignored = options.read_all(config, "leak_ignore", _parse_pattern)
@@ -89,33 +92,33 @@ class LeakWatch(Observer):
         self._unowned_gpu_bytes = 0  # from collection, imports and leaks already reported
         self._checks_threads = True
 
-    def _take_stock(self) -> None:
-        """Whatever has appeared since the last time belongs to the code that is running."""
+    def _snapshot(self) -> None:
+        """Assign whatever has appeared since the last snapshot to the code that is running."""
         held, gpu_bytes = resources.held(), torch_cuda.allocated()
         new, growth = held - self._held, gpu_bytes - self._gpu_bytes
         if gone := self._held - held:
             for each in (*self._running, *self._fixtures.values(), *self._ended):
-                each.made -= gone
+                each.created -= gone
         self._held, self._gpu_bytes = held, gpu_bytes
-        owner = self._running[-1] if self._running else _Owner("", is_excused=True)
-        owner.made |= new
+        owner = self._running[-1] if self._running else _Owner("", is_ignored=True)
+        owner.created |= new
         owner.gpu_bytes += growth
         if new and (runtime := runtimes.started()) != self._runtime:
             self._runtime = runtime
-            owner.met_a_runtime |= bool(runtime)
-        if new and _is_connected_to_ray():  # its native threads connect at any time
-            owner.met_a_runtime = True
+            owner.started_runtime |= bool(runtime)
+        if new and _is_connected_to_ray():  # Ray's native threads connect at any time.
+            owner.started_runtime = True
         if not owner.name:
             self._unowned_gpu_bytes += max(0, growth)
 
     @contextlib.contextmanager
     def _owned_by(self, owner: _Owner) -> Iterator[None]:
-        self._take_stock()
+        self._snapshot()
         self._running.append(owner)
         try:
             yield
         finally:
-            self._take_stock()
+            self._snapshot()
             self._running.remove(owner)
 
     def _is_ignored(self, name: str) -> bool:
@@ -123,28 +126,28 @@ class LeakWatch(Observer):
 
     @contextlib.contextmanager
     def test(self, item: pytest.Item) -> Iterator[None]:
-        owner = _Owner(item.nodeid, is_excused=self._is_ignored(bare_id(item)))
-        owner.uses_ray = _RAY in getattr(item, "fixturenames", ())
+        owner = _Owner(item.nodeid, is_ignored=self._is_ignored(bare_id(item)))
+        owner.uses_ray = RAY in getattr(item, "fixturenames", ())
         with self._owned_by(owner):
             yield
         self._ended.append(owner)
 
     @contextlib.contextmanager
     def fixture(self, definition: pytest.FixtureDef[Any]) -> Iterator[None]:
-        name, home = definition.argname, getattr(definition.func, "__module__", None) or ""
+        name, module = definition.argname, getattr(definition.func, "__module__", None) or ""
         owner = self._fixtures[definition] = _Owner(f"the {definition.scope} fixture {name!r}")
-        owner.is_excused = home.startswith("pytest_muster.") or self._is_ignored(name)
-        owner.uses_ray = _RAY in definition.argnames
+        owner.is_ignored = module.startswith("pytest_muster.") or self._is_ignored(name)
+        owner.uses_ray = RAY in definition.argnames
         with self._owned_by(owner):
             yield
             if definition.scope != "function" and torch_cuda.allocated() > self._gpu_bytes:
-                _free_garbage()  # or the fixture would seem to hold it
-        if definition.scope != "function":  # whose teardown is part of its test
+                _free_garbage()  # Otherwise the fixture would seem to hold the garbage.
+        if definition.scope != "function":  # A function fixture's teardown is part of its test.
             # The last finalizer to be added is the first to run.
             definition.addfinalizer(lambda: owner.teardown.enter_context(self._owned_by(owner)))
 
     def first_import(self) -> Span:
-        return self._owned_by(_Owner("", is_excused=True))
+        return self._owned_by(_Owner("", is_ignored=True))
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         if owner := self._fixtures.pop(fixturedef, None):
@@ -164,40 +167,42 @@ class LeakWatch(Observer):
             max(0, owner.gpu_bytes) for owner in self._fixtures.values()
         )
         found = []
-        if any(owner.made for owner in self._ended) or torch_cuda.allocated() > expected:
-            self._take_stock()
-            if self._suspects() or self._gpu_bytes > expected:
-                self._let_go(item)
-                found = [f"{owner.name} left {what.text}" for owner, _, what in self._suspects()]
+        if any(owner.created for owner in self._ended) or torch_cuda.allocated() > expected:
+            self._snapshot()
+            if self._leftovers() or self._gpu_bytes > expected:
+                self._wait_for_release(item)
+                found = [f"{owner.name} left {what.text}" for owner, _, what in self._leftovers()]
                 found += self._gpu_leak(self._gpu_bytes - expected)
         self._unowned_gpu_bytes = min(self._unowned_gpu_bytes, torch_cuda.allocated())
         self._ended = []
         return sorted(found)
 
-    def _let_go(self, item: pytest.Item | None) -> None:
-        """Give what is on its way out the chance to go."""
+    def _wait_for_release(self, item: pytest.Item | None) -> None:
+        """Give resources that are about to be released the time to go."""
         # pytest drops these values in a moment, but only after the last report.
         (getattr(item, "funcargs", None) or {}).clear()
         _free_garbage()
-        self._take_stock()
+        self._snapshot()
         # Steps are counted because a test may have frozen the clock.
         steps = math.ceil(self._grace / _STEP)
         for step in range(steps):
             # Another thread, perhaps a native one, may have a file open only for a moment.
-            awaited = (*_RUNNING, "descriptor") if step < steps * _FOR_DESCRIPTORS else _RUNNING
-            if not any(kind in awaited for _, kind, _ in self._suspects()):
+            awaited = (
+                (*_RUNNING, "descriptor") if step < steps * _GRACE_FOR_DESCRIPTORS else _RUNNING
+            )
+            if not any(kind in awaited for _, kind, _ in self._leftovers()):
                 break
             sleep(_STEP)
-            self._take_stock()
+            self._snapshot()
 
-    def _suspects(self) -> list[tuple[_Owner, str, Description]]:
+    def _leftovers(self) -> list[tuple[_Owner, str, Description]]:
         found = []
         for owner in self._ended:
-            made = [] if owner.is_excused else owner.made
-            left = [(each[0], what) for each in made if (what := resources.describe(each))]
-            # Pipes and sockets have no names, so those of a runtime or pool cannot be told apart.
+            created = [] if owner.is_ignored else owner.created
+            left = [(each[0], what) for each in created if (what := resources.describe(each))]
+            # Pipes and sockets have no names, so a runtime's or a pool's look like the test's.
             owns_connections = not (
-                owner.met_a_runtime
+                owner.started_runtime
                 or keys.RANK_INFO in self._config.stash
                 or any(kind == "process" and self._is_allowed(kind, what) for kind, what in left)
             )
@@ -220,10 +225,62 @@ class LeakWatch(Observer):
         if excess <= 0 or not self._ended:
             return []
         self._unowned_gpu_bytes += excess
-        # Bytes have no names either. The likeliest owner is the one that took most nearly as many.
+        # GPU memory has no known owner, so blame the one whose growth is closest to the excess.
         owner = min(
             self._ended, key=lambda each: (each.gpu_bytes <= 0, abs(each.gpu_bytes - excess))
         )
-        if owner.is_excused or self._is_ignored("GPU memory"):
+        if owner.is_ignored or self._is_ignored("GPU memory"):
             return []
         return [f"{owner.name} left {format_size(excess)} of GPU memory"]
+
+
+class LeakReport:
+    """A plugin that passes leaks from workers to the summary, and fails tests if asked to."""
+
+    def __init__(self, config: pytest.Config, watch: LeakWatch, *, fails: bool) -> None:
+        self._config = config
+        self._watch = watch
+        self._fails = fails
+        self._test_has_failed = False
+        self._of_tests: list[str] = []
+        self._late: list[str] = []  # leaks of fixtures that were torn down after the last report
+
+    def _leaks(self, item: pytest.Item | None) -> list[str]:
+        leaks = self._watch.leaks(item)
+        rank_info = self._config.stash.get(keys.RANK_INFO, None) if leaks else None
+        return [f"{leak} on rank {rank_info.rank}" for leak in leaks] if rank_info else leaks
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        self._test_has_failed = report.failed or (self._test_has_failed and report.when != "setup")
+        if report.when == "teardown" and (leaks := self._leaks(item)):
+            report.user_properties += [(LEAK, leak) for leak in leaks]
+            if self._fails and not self._test_has_failed:
+                report.outcome, report.longrepr = "failed", "\n".join(leaks)
+                vars(report).pop("wasxfail", None)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "teardown":
+            self._of_tests += [str(text) for name, text in report.user_properties if name == LEAK]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._late += getattr(node, "workeroutput", {}).get(LEAK, [])
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._late += self._leaks(None)
+        record_notes(self._config, (RunNote("leak", leak) for leak in self._late))
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[LEAK] = self._late
+        elif self._fails and self._late and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if leaks := dict.fromkeys(self._of_tests + self._late):
+            terminalreporter.section("leaks", red=self._fails, yellow=not self._fails)
+            for leak in leaks:
+                terminalreporter.line(leak)

@@ -1,20 +1,17 @@
-"""Registers the parts that a run's options ask for."""
+"""Registers the hygiene plugins that a run's options ask for."""
 
 from __future__ import annotations
 
 import pytest
 
 from pytest_muster import options
-from pytest_muster.hygiene import state
-from pytest_muster.hygiene.conditions import Conditions
-from pytest_muster.hygiene.gpu import GpuSweeper
-from pytest_muster.hygiene.leak_report import LeakReport
-from pytest_muster.hygiene.leaks import LeakWatch
+from pytest_muster.hygiene.leaks import LeakReport, LeakWatch
+from pytest_muster.hygiene.observers import Observer, SpanNotifier
 from pytest_muster.hygiene.seeds import Seeder
-from pytest_muster.hygiene.spans import Observer, Spans
+from pytest_muster.hygiene.state import Defaults, GpuCleaner, Restorer
 
-_USUAL_PARTS = ("seed", "environment", "directory", "logging", "torch", "mlflow", "gpu")
-_one_part = options.one_of(*_USUAL_PARTS, "deterministic", "default")
+_DEFAULT_PARTS = ("seed", "environment", "directory", "logging", "torch", "mlflow", "gpu")
+_one_part = options.one_of(*_DEFAULT_PARTS, "deterministic", "default")
 
 
 def _parts(config: pytest.Config) -> set[str]:
@@ -22,7 +19,7 @@ def _parts(config: pytest.Config) -> set[str]:
     if options.is_set(config, "hygiene"):
         lines = options.read_all(config, "hygiene_parts", _parse_parts)
         parts.update(*lines or [["default"]])
-    return parts.union(_USUAL_PARTS) if "default" in parts else parts
+    return parts.union(_DEFAULT_PARTS) if "default" in parts else parts
 
 
 def _parse_parts(line: str) -> list[str]:
@@ -39,8 +36,8 @@ def register(config: pytest.Config) -> None:
         plugins.register(LeakReport(config, watch, fails=leaks == "fail"))
     if parts:
         seeders = [Seeder(config)] if "seed" in parts else []
-        observers += state.Restorer(parts), *seeders, Conditions(config, parts)
+        observers += Restorer(parts), *seeders, Defaults(config, parts)
     if "gpu" in parts:
-        plugins.register(GpuSweeper(config))
-    for plugin in (*observers, Spans(observers)) if observers else ():
+        plugins.register(GpuCleaner(config))
+    for plugin in (*observers, SpanNotifier(observers)) if observers else ():
         plugins.register(plugin)

@@ -9,25 +9,25 @@ import stat
 import sys
 import threading
 from collections.abc import Callable
-from os import fstat, getpid, listdir, readlink  # the real ones, whatever a test puts in place
+from os import fstat, getpid, listdir, readlink  # A test may patch `os`.
 from threading import enumerate as live_threads
 from typing import Any, NamedTuple
 
-from pytest_muster.hygiene import libraries
+from pytest_muster.hygiene.observers import loaded
 from pytest_muster.processes import tree
 
 _DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
-# Pools and helpers that start at their first use, and are meant to last as long as the process.
+# These pools and helpers start at their first use, and last as long as the process.
 _LASTING = {
     "thread": r"muster-|pytest_timeout |InductorSubproc|subproc_worker_timer|pydevd\.",
     "process": r".*(torch[./]_inductor[./]compile_worker|torch_shm_manager"
     r"|multiprocessing\.(resource_tracker|forkserver))",
     "descriptor": r"/dev/shm/pym-",  # the heap of multiprocessing's shared values
 }
-_LASTING_THREADS = ("TMonitor", "_DummyThread")  # tqdm's, and a native one seen from Python
+_LASTING_THREADS = ("TMonitor", "_DummyThread")  # tqdm's monitor, and any native thread
 _LASTING_TARGETS = ("torch._inductor.", "pytest_muster.")
 
-# A kind, and what tells this one from others of its kind. Plain tuples are quicker to make.
+# A resource is a kind and an identity. Plain tuples are quicker to make than named ones.
 Resource = tuple[str, Any]
 
 
@@ -44,21 +44,21 @@ def held() -> set[Resource]:
         for descriptor in map(int, listdir(_DESCRIPTORS)):
             try:
                 status = fstat(descriptor)
-            except OSError:  # the one that listed the folder
+            except OSError:  # This descriptor listed the folder, and is closed by now.
                 continue
-            if descriptor > 2:  # numbers are reused, so the file is part of the identity
+            if descriptor > 2:  # Numbers are reused, so the file is part of the identity.
                 found.add(("descriptor", (descriptor, status.st_ino, status.st_mode >> 12)))
     if _may_have_children():
         found.update(("process", pid) for pid in tree.children(getpid()))
-    if c10d := libraries.loaded("torch.distributed.distributed_c10d", having="_world"):
-        # Not the group itself: a reference would keep a destroyed one's connections open.
+    if c10d := loaded("torch.distributed.distributed_c10d", having="_world"):
+        # Only the id is kept, as a reference would keep a destroyed group's connections open.
         groups = c10d._world.pg_names.items()
         found.update(("process group", (name, id(group))) for group, name in groups)
     return found
 
 
 def _may_have_children() -> bool:
-    """Far quicker than listing them, and it reaps none."""
+    """This is far quicker than listing the children, and it reaps none."""
     try:
         if hasattr(os, "waitid"):
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -68,7 +68,7 @@ def _may_have_children() -> bool:
 
 
 def describe(resource: Resource) -> Description | None:
-    """None for what has ended, or could only be a driver's."""
+    """Returns None for a resource that has ended, or that can only belong to a driver."""
     kind, identity = resource
     found = _DESCRIBERS[kind](identity)
     if found and kind in _LASTING and re.match(_LASTING[kind], found.name, re.DOTALL):
@@ -77,8 +77,8 @@ def describe(resource: Resource) -> Description | None:
 
 
 def _thread(thread: threading.Thread) -> Description:
-    home = str(getattr(getattr(thread, "_target", None), "__module__", ""))
-    is_lasting = type(thread).__name__ in _LASTING_THREADS or home.startswith(_LASTING_TARGETS)
+    module = str(getattr(getattr(thread, "_target", None), "__module__", ""))
+    is_lasting = type(thread).__name__ in _LASTING_THREADS or module.startswith(_LASTING_TARGETS)
     return Description(thread.name, f"thread {thread.name!r}", is_lasting)
 
 
@@ -92,7 +92,7 @@ def _process(pid: int) -> Description | None:
         command = " ".join(process.cmdline()) or process.name()
     except psutil.Error:
         return None
-    # Not its arguments, which may hold a password.
+    # The arguments are not shown, because they may hold a password.
     program = os.path.basename(command.split(" ", 1)[0])
     return Description(command, f"process {pid} ({program})")
 
@@ -111,10 +111,6 @@ def _descriptor(identity: tuple[int, int, int]) -> Description | None:
     return Description(name, text, is_connection=kind in ("socket", "pipe"))
 
 
-def _process_group(identity: tuple[str, int]) -> Description:
-    return Description(identity[0], f"process group {identity[0]!r}")
-
-
 _FILE_TYPES = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "folder",
@@ -125,5 +121,5 @@ _DESCRIBERS: dict[str, Callable[[Any], Description | None]] = {
     "thread": _thread,
     "process": _process,
     "descriptor": _descriptor,
-    "process group": _process_group,
+    "process group": lambda group: Description(group[0], f"process group {group[0]!r}"),
 }

@@ -15,10 +15,9 @@ import pytest
 
 from pytest_muster import keys, options
 from pytest_muster.config.ids import prefix
-from pytest_muster.hygiene import libraries
-from pytest_muster.hygiene.spans import Observer, Span
+from pytest_muster.hygiene.observers import Observer, Span, loaded, loaded_torch
 
-_SEEDS = 2**32  # as many as NumPy takes
+_SEEDS = 2**32  # NumPy takes no larger seed.
 
 
 def _parse(text: str) -> int:
@@ -32,14 +31,16 @@ def base_seed(config: pytest.Config) -> int:
 
 
 def _numpy() -> Any:
-    return libraries.loaded("numpy.random", having="seed")
+    return loaded("numpy.random", having="seed")
 
 
 class Seeder(Observer):
+    """Owns the base seed, and seeds the generators before each test and each wider fixture."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._base = base_seed(config)
-        self._seed: int | None = None  # of the running test or fixture
+        self._seed: int | None = None  # the seed of the running test or fixture
         self._queued: object = None
 
     def test(self, item: pytest.Item) -> Span:
@@ -48,7 +49,7 @@ class Seeder(Observer):
     def fixture(self, definition: pytest.FixtureDef[Any]) -> Span:
         if self._seed is not None:
             return contextlib.nullcontext()
-        # A seed of its own, or two fixtures and their test would all draw the same numbers.
+        # Each fixture gets its own seed, or fixtures and tests would all draw the same numbers.
         return self._seeded(self._base + zlib.crc32(definition.argname.encode()))
 
     @contextlib.contextmanager
@@ -56,7 +57,7 @@ class Seeder(Observer):
         stash = self._config.stash
         seed = (base + (stash[keys.RANK_INFO].rank if keys.RANK_INFO in stash else 0)) % _SEEDS
         random.seed(seed)
-        self._seed_frameworks(seed, _numpy(), libraries.torch())
+        self._seed_frameworks(seed, _numpy(), loaded_torch())
         self._config.hook.pytest_muster_seed(seed=seed)
         self._seed = seed
         try:
@@ -66,10 +67,10 @@ class Seeder(Observer):
 
     @contextlib.contextmanager
     def first_import(self) -> Iterator[None]:
-        had_numpy, had_torch = _numpy(), libraries.torch()
+        had_numpy, had_torch = _numpy(), loaded_torch()
         yield
         if self._seed is not None:
-            numpy, torch = not had_numpy and _numpy(), not had_torch and libraries.torch()
+            numpy, torch = not had_numpy and _numpy(), not had_torch and loaded_torch()
             self._seed_frameworks(self._seed, numpy, torch)
 
     def _seed_frameworks(self, seed: int, numpy: Any, torch: Any) -> None:
@@ -78,7 +79,8 @@ class Seeder(Observer):
         if not torch:
             return
         # `manual_seed` formats a stack trace for each kind of device that has not started, which
-        # takes longer than a quick test. What it queued for them last time usually still stands.
+        # takes longer than a quick test. The seeds that it queued last time are usually still
+        # right.
         if _has_started_a_device(torch) or self._queued != (seed, _queued_seeds(torch)):
             torch.manual_seed(seed)
             self._queued = seed, _queued_seeds(torch)
@@ -87,7 +89,7 @@ class Seeder(Observer):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # Not in the worker, which may not live to report.
+        # The controller adds the hint, because a worker may crash before it reports.
         config = self._config
         if not report.failed or hasattr(config, "workerinput"):
             return
@@ -104,7 +106,7 @@ class Seeder(Observer):
 
 
 def _has_started_a_device(torch: Any) -> bool:
-    """Apple's devices and those of extensions do not say, so they count as started."""
+    """Apple's devices and those of extensions cannot be asked, so they count as started."""
     extension = getattr(torch._C, "_get_privateuse1_backend_name", str)()
     return (
         sys.platform == "darwin"

@@ -1,4 +1,4 @@
-"""How large pools and clusters are, and so what their tests lease."""
+"""The sizes of MPI pools and Ray clusters, and the cores that their tests lease."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from pytest_muster import options
 from pytest_muster.compat.test_cases import uses_ours
 
 POOL = "mpi_pool_executor"
-_MOST = 1024  # processes on one host; more is a slip of the finger
+RAY = "ray_cluster"
+_MOST = 1024  # More processes than this on one host must be a typing mistake.
 _EXPECTED = f"expected a whole number from 1 to {_MOST}"
 
 
@@ -34,7 +35,7 @@ def pool_sizes(config: pytest.Config) -> list[int]:
 
 
 def pool_size(item: pytest.Item) -> object:
-    """As the test gave it, so it may be invalid. None for a test without a pool."""
+    """The pool size as the test gave it, which may be invalid. None if it uses no pool."""
     if not uses_ours(item, POOL):
         return None
     parameters = getattr(getattr(item, "callspec", None), "params", {})
@@ -46,9 +47,9 @@ def ray_cpus(config: pytest.Config) -> int:
 
 
 def leased_cpus(item: pytest.Item) -> int | None:
-    """For a test that declares none: one for each process that works for it."""
+    """The default for `needs(cpus=)`: a core for each process of the test's pool or cluster."""
     size = pool_size(item)
     cpus = size if isinstance(size, int) and size > 0 else 0
-    if uses_ours(item, "ray_cluster"):
+    if uses_ours(item, RAY):
         cpus = max(cpus, ray_cpus(item.config))
     return cpus or None

@@ -1,20 +1,15 @@
-"""The `ranks` marker: one test for each size."""
+"""Reads the `ranks` marker, and makes one test for each of its sizes."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
 
 import pytest
 
 from pytest_muster.compat import test_cases
 from pytest_muster.markers.aliases import Marker, MarkerAliases
 
-MOST_RANKS = 126  # their sockets travel to the template in one message
-
-
-def closest(mapping: MarkerAliases, marks: Iterable[pytest.Mark]) -> Marker | None:
-    return next((each for each in mapping.translate(marks) if each.name == "ranks"), None)
+MOST_RANKS = 126  # A gang's sockets must fit in one message to the template.
 
 
 def check_size(size: object) -> int:
@@ -27,38 +22,35 @@ def check_size(size: object) -> int:
 
 
 def sizes(ranks: Marker) -> list[int]:
-    flat = [each for arg in ranks.args for each in (arg if _is_list(arg) else [arg])]
-    return list(dict.fromkeys(map(check_size, flat)))
+    lists = (arg if isinstance(arg, list | tuple | range) else [arg] for arg in ranks.args)
+    return list(dict.fromkeys(check_size(size) for each in lists for size in each))
 
 
-def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple | range)
-
-
-def _several_sizes(mapping: MarkerAliases, node: pytest.Item) -> list[int]:
-    # A bad size is left for `requests` to report, as the error of this test alone.
+def _several_sizes(aliases: MarkerAliases, node: pytest.Item) -> list[int]:
+    # `Requests` reports a bad size later, as an error of this test alone.
     with contextlib.suppress(ValueError):
-        if (ranks := closest(mapping, node.iter_markers())) and len(found := sizes(ranks)) > 1:
-            return found
+        for marker in aliases.translate(node.iter_markers()):
+            if marker.name == "ranks":
+                return found if len(found := sizes(marker)) > 1 else []
     return []
 
 
-def parametrize(mapping: MarkerAliases, metafunc: pytest.Metafunc) -> None:
-    found = _several_sizes(mapping, metafunc.definition)
+def parametrize(aliases: MarkerAliases, metafunc: pytest.Metafunc) -> None:
+    found = _several_sizes(aliases, metafunc.definition)
     if found and not test_cases.is_parametrized(metafunc, "world_size"):
         if "world_size" not in metafunc.fixturenames:
             metafunc.fixturenames.append("world_size")
-        # Wide, so that fixtures of any scope can use it.
+        # The session scope lets fixtures of any scope use it.
         metafunc.parametrize("world_size", found, scope="session")
 
 
-def multiply_unittest_cases(mapping: MarkerAliases, report: pytest.CollectReport) -> None:
+def multiply_unittest_cases(aliases: MarkerAliases, report: pytest.CollectReport) -> None:
     report.result[:] = [
-        variant for node in report.result for variant in _variants(mapping, node) or [node]
+        variant for node in report.result for variant in _variants(aliases, node) or [node]
     ]
 
 
-def _variants(mapping: MarkerAliases, node: object) -> list[pytest.Item | pytest.Collector]:
+def _variants(aliases: MarkerAliases, node: object) -> list[pytest.Item | pytest.Collector]:
     if not (isinstance(node, pytest.Item) and test_cases.is_unittest(node)):
         return []
-    return [test_cases.SizedTestCase.of(node, size) for size in _several_sizes(mapping, node)]
+    return [test_cases.SizedTestCase.of(node, size) for size in _several_sizes(aliases, node)]

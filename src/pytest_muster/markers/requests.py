@@ -1,4 +1,4 @@
-"""What one test asks for, from its markers, mapped markers and the `pytest_muster_needs` hook."""
+"""Works out what a test asks for, from its markers and the `pytest_muster_needs` hook."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ import pytest
 
 from pytest_muster.compat import benchmarks
 from pytest_muster.frameworks.backends import BUILT_IN
-from pytest_muster.markers import ranks
-from pytest_muster.markers.aliases import Marker, MarkerAliases
-from pytest_muster.markers.needs import Needs
-from pytest_muster.markers.pools import leased_cpus
+from pytest_muster.markers import pools, ranks
+from pytest_muster.markers.aliases import Marker, MarkerAliases, Needs
 
 
 class Request(NamedTuple):
     needs: Needs = Needs()
     ranks: int = 1
     backend: str = ""  # empty for an ordinary test
-    shares_files: bool = False  # its ranks need a folder that all of them see
+    shares_files: bool = False  # whether its ranks need a folder that all of them see
 
 
 NOTHING = Request()
 
 
 class Requests:
+    """Owns the aliases and the back ends' names, with which it makes each test's `Request`."""
+
     def __init__(self, config: pytest.Config) -> None:
-        self._mapping = MarkerAliases(config)
+        self._aliases = MarkerAliases(config)
         self._times_benchmarks = benchmarks.is_timing(config)
         self._hook_is_used = bool(config.hook.pytest_muster_needs.get_hookimpls())
         added = [name for backends in config.hook.pytest_muster_backends() for name in backends]
@@ -36,29 +36,29 @@ class Requests:
 
     def of(self, item: pytest.Item, marks: Sequence[pytest.Mark]) -> Request:
         """`marks` are the item's, closest first. Raises a ValueError that names the fix."""
-        meanings = list(self._mapping.translate(marks)) if marks else []
+        markers = list(self._aliases.translate(marks)) if marks else []
         if self._hook_is_used and (answer := item.ihook.pytest_muster_needs(item=item)):
-            meanings.append(_from_hook(answer))
-        cpus = leased_cpus(item)
-        is_timed = self._times_benchmarks and "benchmark" in getattr(item, "fixturenames", ())
-        if not (meanings or cpus or is_timed):
+            markers.append(_from_hook(answer))
+        fixtures = getattr(item, "fixturenames", ())
+        cpus = pools.leased_cpus(item) if pools.POOL in fixtures or pools.RAY in fixtures else None
+        is_timed = self._times_benchmarks and "benchmark" in fixtures
+        if not (markers or cpus or is_timed):
             return NOTHING
         needs = Needs(cpus=cpus, exclusive=is_timed)
-        for meaning in reversed(meanings):
-            if meaning.name == "needs":
-                if meaning.args:
+        for marker in reversed(markers):
+            if marker.name == "needs":
+                if marker.args:
                     raise ValueError("needs() takes only keywords, as in needs(gpus=1)")
-                needs = needs.updated(meaning.kwargs)
+                needs = needs.updated(marker.kwargs)
         if needs.gpu_memory and needs.gpus == 0:
             raise ValueError("needs() has gpu_memory but gpus=0; drop one of them")
-        marker = next((meaning for meaning in meanings if meaning.name == "ranks"), None)
-        if marker is None:
+        closest = next((marker for marker in markers if marker.name == "ranks"), None)
+        if closest is None:
             return Request(needs)
-        backend = self._backend(marker, needs)
+        backend = self._backend(closest, needs)
         if backend == "nccl" or needs.gpu_memory:
             needs = dataclasses.replace(needs, gpus=needs.gpus or 1)
-        shares_files = "gang_tmp_path" in getattr(item, "fixturenames", ())
-        return Request(needs, _size(item, marker), backend, shares_files)
+        return Request(needs, _size(item, closest), backend, "gang_tmp_path" in fixtures)
 
     def _backend(self, marker: Marker, needs: Needs) -> str:
         if unknown := sorted(set(marker.kwargs) - {"backend"}):

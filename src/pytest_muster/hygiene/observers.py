@@ -1,8 +1,9 @@
-"""Tells observers whose code is running: a test's, a fixture's, or a module's as it is imported."""
+"""What the hygiene plugins can observe: whose code is running, and which libraries are loaded."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 from _thread import get_ident
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -19,21 +20,26 @@ _NOTHING = contextlib.nullcontext()
 
 
 class Observer:
+    """Gives a context manager (a span) to wrap around each test, fixture setup and import."""
+
     def test(self, item: pytest.Item) -> Span:
-        """From after the wider fixtures are set up until the test's own are torn down."""
+        """The span starts after wider fixtures are set up, and ends after the test's teardown."""
         return _NOTHING
 
     def fixture(self, definition: pytest.FixtureDef[Any]) -> Span:
-        """The setup of a fixture of any scope."""
+        """The span covers the setup of a fixture of any scope."""
         return _NOTHING
 
     def first_import(self) -> Span:
-        """An import that runs a module's code, with all the imports that it leads to."""
+        """The span covers a module's first import, with all the imports that it leads to."""
         return _NOTHING
 
 
-class Spans:
-    """A plugin. An autouse fixture would not do, as a conftest file's could come before it."""
+class SpanNotifier:
+    """A plugin that enters the observers' spans.
+
+    An autouse fixture cannot do this, because one in a conftest file could run before it.
+    """
 
     def __init__(self, observers: Sequence[Observer]) -> None:
         self._observers = observers
@@ -53,8 +59,12 @@ class Spans:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        with _bracketing_imports(lambda: self._enter(lambda observer: observer.first_import())):
+        hook = _ImportObserver(lambda: self._enter(lambda observer: observer.first_import()))
+        cpython.add_import_hook(hook)
+        try:
             return (yield)
+        finally:
+            cpython.remove_import_hook(hook)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -74,22 +84,12 @@ class Spans:
             return (yield)
 
 
-@contextlib.contextmanager
-def _bracketing_imports(bracket: Callable[[], contextlib.ExitStack]) -> Iterator[None]:
-    hook = _ImportHook(bracket)
-    cpython.add_import_hook(hook)
-    try:
-        yield
-    finally:
-        cpython.remove_import_hook(hook)
+class _ImportObserver:
+    """An import hook that wraps the outermost import in a span."""
 
-
-class _ImportHook:
-    """Lends the outermost import a loader of ours."""
-
-    def __init__(self, bracket: Callable[[], contextlib.ExitStack]) -> None:
+    def __init__(self, span: Callable[[], contextlib.ExitStack]) -> None:
         self.is_active = True
-        self._bracket = bracket
+        self._span = span
         self._thread = get_ident()
 
     def __call__(self, name: str, find: cpython.Find) -> ModuleSpec | None:
@@ -97,21 +97,21 @@ class _ImportHook:
         spec = find()
         is_ours = self.is_active and get_ident() == self._thread
         if spec and is_ours and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec, self._loading)  # type: ignore[assignment]
+            spec.loader = _ObservedLoader(spec, self._loading)  # type: ignore[assignment]
         return spec
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
         self.is_active = False
         try:
-            with self._bracket():
+            with self._span():
                 yield
         finally:
             self.is_active = True
 
 
-class _Loader:
-    """Gives way to the real loader before any of the module's code can see it."""
+class _ObservedLoader:
+    """Runs a module inside a span. It restores the real loader before the module can see it."""
 
     def __init__(self, spec: ModuleSpec, loading: Callable[[], Span]) -> None:
         self._spec = spec
@@ -135,3 +135,13 @@ class _Loader:
             module.__loader__ = self._real
         with self._loading():
             self._real.exec_module(module)
+
+
+def loaded(name: str, having: str) -> Any:
+    """The module, or None if it is absent, half imported or a mock. Hygiene imports none."""
+    module = sys.modules.get(name)
+    return module if isinstance(module, ModuleType) and having in vars(module) else None
+
+
+def loaded_torch() -> Any:
+    return loaded("torch", having="manual_seed")
