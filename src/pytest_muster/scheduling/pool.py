@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +12,7 @@ from pytest_muster.scheduling.model import Capacity, Demand, Placement, Task
 from pytest_muster.scheduling.nodes import Nodes, NodeShare
 from pytest_muster.scheduling.queues import Gang, Queue
 
-_MARGIN = 1.25
+_MARGIN = 1.25  # the estimate, as a multiple of the highest peak
 _TESTS_TO_ASSUME_NO_GPU = 5  # tests in a row that used no GPU
 
 
@@ -63,7 +63,7 @@ class Pool:
         self.estimator = GpuSizeEstimator(0)
         self._idle = Ledger()  # the idle gangs' charges, as negative amounts
         self._reserved_for: Queue | None = None
-        self._reserved_gangs = 0  # how many of that queue's gangs the reservation covers
+        self._covered = 0  # how many of that queue's gangs the reservation covers
         # This is what lower priorities may hold while the reserving queue waits. They never hold
         # more, so that queue can start as soon as the work ahead of it ends.
         self._backfill = Ledger()
@@ -90,9 +90,7 @@ class Pool:
             self._reserved_for = None
 
     def reserve(self, queue: Queue | None, gpu_memory: int, gangs: Iterable[Gang]) -> None:
-        if queue is self._reserved_for and (
-            queue is None or queue.unfinished >= self._reserved_gangs
-        ):
+        if queue is self._reserved_for and (queue is None or queue.unfinished >= self._covered):
             return
         self._reserved_for = queue
         if queue is None:
@@ -103,29 +101,27 @@ class Pool:
         # Reserve every GPU that the queue could use, or small tests would fragment them all.
         wanted = 1 if queue.demand.locks or len(layout) > 1 else queue.unfinished
         for share in layout:
-            self._reserved_gangs = 0
+            self._covered = 0
             for node in sorted(share.nodes, key=lambda node: -self._backfill.slots[node]):
-                if node not in reserved and self._reserved_gangs < wanted:
-                    if copies := self._reserve_on(
-                        node, share, gpu_memory, wanted - self._reserved_gangs
-                    ):
+                if node not in reserved and self._covered < wanted:
+                    if count := self._reserve_on(node, share, gpu_memory, wanted - self._covered):
                         reserved.add(node)
-                    self._reserved_gangs += copies
+                    self._covered += count
 
     def _reserve_on(self, node: int, share: NodeShare, gpu_memory: int, wanted: int) -> int:
         demand, capacity = share.demand, self.nodes.capacities[node]
         suitable, gpus = self._suitable(node, share, gpu_memory), demand.shape.gpus
-        copies = min(
+        count = min(
             wanted,
             len(suitable) // gpus if gpus else 1,
             capacity.slots // slots_for(demand, capacity),
             capacity.memory // demand.memory if demand.memory else capacity.slots,
         )
-        if copies:
+        if count:
             suitable.sort(key=lambda device: -self._backfill.gpus[device])
-            placement = Placement(node, demand.shape.ranks, tuple(suitable[: gpus * copies]))
+            placement = Placement(node, demand.shape.ranks, tuple(suitable[: gpus * count]))
             self._backfill.take(lease_for(demand, gpu_memory, [placement], self.nodes))
-        return copies
+        return count
 
     def blocks_reservation(self, gang: Gang) -> bool:
         """Whether a gang holds what the reserving queue is waiting for."""
@@ -180,14 +176,12 @@ class Pool:
         least, sizes = self._least_size(share, gpu_memory), self.nodes.gpus
         return [device for device in self.nodes.devices[node] if sizes[device] >= least]
 
-    def is_valid_placement(
-        self, demand: Demand, gpu_memory: int, placements: Sequence[Placement]
-    ) -> bool:
+    def is_well_placed(self, gang: Gang, demand: Demand, gpu_memory: int) -> bool:
         """Whether a gang is divided as a new one would be, on GPUs that are large enough."""
         layout = self.nodes.layout(demand) or ()
-        return len(layout) == len(placements) and all(
+        return len(layout) == len(gang.placements) and all(
             self.nodes.gpus[device] >= self._least_size(share, gpu_memory)
-            for share, placement in zip(layout, placements, strict=True)
+            for share, placement in zip(layout, gang.placements, strict=True)
             for device in placement.devices
         )
 

@@ -405,7 +405,7 @@ class Scheduler:
                 continue
             if gang.queue.demand.shape == queue.demand.shape and gang.can_run(task):
                 lease = self.pool.lease_to_run(queue, task, gang)
-                is_valid = self.pool.is_valid_placement(queue.demand, size, gang.placements)
+                is_valid = self.pool.is_well_placed(gang, queue.demand, size)
                 if lease and is_valid and self.pool.fits(queue, lease):
                     return gang, lease
         return None, None

@@ -1,4 +1,4 @@
-"""Tells the suite's own code from that of installed libraries."""
+"""Tells whether code belongs to the suite, to an installed library, or to Python or muster."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 _LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-_OURS = str(Path(__file__).parents[1]) + os.sep
+_MUSTER = str(Path(__file__).parents[1]) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
@@ -18,9 +18,9 @@ def is_installed(path: str | None) -> bool:
 
 
 @functools.cache
-def is_plumbing(path: str) -> bool:
-    """Python's own code and muster's."""
-    return path.startswith(("<frozen", _OURS)) or (
+def is_internal(path: str) -> bool:
+    """Whether a file belongs to Python or to muster."""
+    return path.startswith(("<frozen", _MUSTER)) or (
         path.startswith(_STANDARD) and not is_installed(path)
     )
 
@@ -28,16 +28,16 @@ def is_plumbing(path: str) -> bool:
 def is_suite(path: str) -> bool:
     if os.path.basename(path) == "conftest.py":
         return True
-    return not (is_installed(path) or is_plumbing(path) or path.startswith("<"))
+    return not (is_installed(path) or is_internal(path) or path.startswith("<"))
 
 
-def is_the_projects(spec: object) -> bool:
+def is_project_module(spec: object) -> bool:
     """Whether a module's file is neither installed nor Python's own."""
     return isinstance(spec, ModuleSpec) and spec.has_location and is_suite(str(spec.origin))
 
 
 def describe_call(frame: FrameType) -> str:
-    """Such as "barrier at test_sync.py:12": the suite's innermost line, and what it called."""
+    """Name the suite's innermost line and what it called, as in "barrier at test_sync.py:12"."""
     called = ""
     caller: FrameType | None = frame
     while caller and not is_suite(caller.f_code.co_filename):

@@ -1,20 +1,21 @@
-"""Watching and comparing environment variables."""
+"""Watches, compares and sets environment variables."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from pytest_muster.frameworks import threads
 
-Changes = dict[str, str | None]  # None: removed
-EVERY = "="  # No variable can have this name.
+Changes = dict[str, str | None]  # None means that the variable was removed.
+ALL_VARIABLES = "="  # No variable can have this name.
 
-# These are set by pytest or by an import itself, or are applied anew in each worker.
-_IMMATERIAL = frozenset({
+# A change in these makes no module stale: pytest or an import sets them, or each worker applies
+# them again.
+_IGNORED = frozenset({
     "PYTEST_CURRENT_TEST", "PYTEST_VERSION", "TORCHINDUCTOR_CACHE_DIR", "CUDA_VISIBLE_DEVICES",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING", "KMP_DUPLICATE_LIB_OK", *threads.VARIABLES,
 })  # fmt: skip
@@ -28,29 +29,30 @@ _NOT_READ_AT_LOAD = re.compile(
 
 @contextlib.contextmanager
 def watched(
-    on_read: Callable[[str], None] | None = None, on_write: Callable[[str], None] | None = None
+    on_read: Callable[[str], None] | None = None,
+    on_write: Callable[[str], None] | None = None,
+    ignored: Container[str] = (),
 ) -> Iterator[None]:
-    """Tell of each variable that is looked up, or set, through `os.environ`.
+    """Call the listeners with each name that is read or written through `os.environ`.
 
-    Going through all variables is told as a read of `EVERY`.
+    Iterating over the environment counts as a read of `ALL_VARIABLES`.
     """
     environ: Any = os.environ
     plain = type(environ)
 
-    def telling(listener: Callable[[str], None], method: Callable[..., object]) -> object:
-        def told(self: object, *arguments: str) -> object:
-            listener(arguments[0] if arguments else EVERY)
+    def wrap(listener: Callable[[str], None], method: Callable[..., object]) -> object:
+        def notifying(self: object, *arguments: str) -> object:
+            if (name := arguments[0] if arguments else ALL_VARIABLES) not in ignored:
+                listener(name)
             return method(self, *arguments)
 
-        return told
+        return notifying
 
     methods = {
         "__getitem__": on_read, "__iter__": on_read,
         "__setitem__": on_write, "__delitem__": on_write,
     }  # fmt: skip
-    overrides = {
-        name: telling(tell, getattr(plain, name)) for name, tell in methods.items() if tell
-    }
+    overrides = {name: wrap(call, getattr(plain, name)) for name, call in methods.items() if call}
     environ.__class__ = type(plain.__name__, (plain,), overrides)
     try:
         yield
@@ -59,7 +61,7 @@ def watched(
 
 
 def raw() -> dict[bytes, bytes]:
-    """The live variables, undecoded: quick to compare, and unseen by `watched`."""
+    """The live variables as bytes. They are quick to compare, and `watched` does not see them."""
     environ: Any = os.environ
     variables: dict[bytes, bytes] = environ._data
     return variables
@@ -86,10 +88,10 @@ def apply(wanted: Mapping[str, str | None]) -> Changes:
     return undo
 
 
-def material(names: Iterable[str]) -> list[str]:
-    return sorted(name for name in set(names) - _IMMATERIAL if not name.startswith("MUSTER_"))
+def significant(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in set(names) - _IGNORED if not name.startswith("MUSTER_"))
 
 
 def may_be_read_natively(name: str) -> bool:
-    """Python does not see native code read a variable, so any counts that is not known unread."""
+    """Python cannot see what native code reads, so only known exceptions count as unread."""
     return not _NOT_READ_AT_LOAD.fullmatch(name)

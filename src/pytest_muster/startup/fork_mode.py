@@ -1,4 +1,4 @@
-"""What `--muster-start=fork` needs to know of a suite as it loads."""
+"""Checks a loading suite for `--muster-start=fork`, where workers are forks of the controller."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from pytest_muster.startup.preloading import Preloader
 
 
 class ForkWatch:
-    """A plugin. It finds the first file after which a fork could hang or lose a runtime."""
+    """A plugin that finds the first file to start a thread or a runtime, which forks lack."""
 
     def __init__(self, config: pytest.Config) -> None:
         self.hazard: tuple[str, str] | None = None  # a file, and what it does
         self.preloader = Preloader()
         self._config = config
-        self._places: dict[int, str | None] = dict.fromkeys(fork_safety.running_threads())
+        self._started_in: dict[int, str | None] = dict.fromkeys(fork_safety.running_threads())
         self._watching = contextlib.ExitStack()
         self._seeding = self._watching.enter_context(self.preloader.generators.watching())
         config.add_cleanup(self._watching.close)
@@ -34,16 +34,16 @@ class ForkWatch:
         self._watching.close()
         self._config.pluginmanager.unregister(self)
         self._inspect("collection")
-        suspects = {thread for thread, place in self._places.items() if place}
-        for thread in sorted(fork_safety.outliving_a_fork(suspects)):
-            self.hazard = self.hazard or (str(self._places[thread]), "starts a thread")
+        suspects = {thread for thread, file in self._started_in.items() if file}
+        for thread in sorted(fork_safety.lasting_threads(suspects)):
+            self.hazard = self.hazard or (str(self._started_in[thread]), "starts a thread")
         return random.getstate() if self._seeding.is_seeded else None
 
-    def _inspect(self, place: str, *, blames_threads: bool = True) -> None:
+    def _inspect(self, file: str, *, counts_threads: bool = True) -> None:
         if not self.hazard and (runtime := runtimes.started()):
-            self.hazard = place, f"starts {runtime}"
+            self.hazard = file, f"starts {runtime}"
         for thread in fork_safety.running_threads():
-            self._places.setdefault(thread, place if blames_threads else None)
+            self._started_in.setdefault(thread, file if counts_threads else None)
 
     def pytest_plugin_registered(self, plugin: object) -> None:
         path = vars(plugin).get("__file__") if isinstance(plugin, ModuleType) else None
@@ -52,8 +52,8 @@ class ForkWatch:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        # A plugin's thread serves the controller, and tests do not need it.
-        self._inspect("a conftest file's or plugin's start-up hook", blames_threads=False)
+        # A thread that a plugin starts serves the controller, and tests do not need it.
+        self._inspect("a conftest file's or plugin's start-up hook", counts_threads=False)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

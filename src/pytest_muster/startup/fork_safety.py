@@ -1,4 +1,4 @@
-"""Whether a process is fit to fork, judged by what the system says that it holds."""
+"""Tells whether a process is safe to fork, from the resources that the system says it holds."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from pytest_muster.processes import tree
 from pytest_muster.startup import environment
 from pytest_muster.util.clock import monotonic
 
-_HARMLESS_CLASSES = ("TMonitor",)  # tqdm's: nothing waits for it
-_HARMLESS_NAMES = ("jemalloc_bg_thd",)  # restarted in the child
-_TO_END = 1.0
-_LOOKS = 25
+_HARMLESS_CLASSES = ("TMonitor",)  # Nothing waits for tqdm's monitor thread.
+_HARMLESS_NAMES = ("jemalloc_bg_thd",)  # jemalloc restarts its thread in the child.
+_TO_END = 1.0  # seconds that a thread is given to end
+_MOST_SLEEPS = 25  # checks in a row that may find it asleep
 
 
 class Resources(NamedTuple):
@@ -37,19 +37,20 @@ class Resources(NamedTuple):
 
     @classmethod
     def at_start(cls) -> Resources:
-        """Those that this process was started with, as far as can be told now."""
+        """The resources that this process started with, as far as can be told now."""
         inherited = {file for file in _files() if os.get_inheritable(file[0])}
         return cls({threading.get_native_id()}, inherited, set(), set())
 
 
-def harm_since(before: Resources) -> str | None:
-    """Why this process is no longer fit to fork, as what the culprit does."""
+def hazard_since(before: Resources) -> str | None:
+    """What has made this process unsafe to fork, such as "starts a thread", or None."""
     if runtime := runtimes.started():
         return f"starts {runtime}"
     now = Resources.now()
-    if outliving_a_fork(now.threads - before.threads):
+    if lasting_threads(now.threads - before.threads):
         return "starts a thread"
-    if any(map(_is_alive, now.children - before.children)):
+    statuses = (_read_proc(f"{pid}/status") for pid in now.children - before.children)
+    if any(status and "(zombie)" not in status for status in statuses):
         return "starts a process"
     if now.files - before.files:
         return "keeps a socket, a pipe or a writable file open"
@@ -63,7 +64,7 @@ def open_descriptors() -> Iterator[tuple[int, os.stat_result, int]]:
     for descriptor in map(int, os.listdir("/dev/fd")):
         try:
             found = descriptor, os.fstat(descriptor), fcntl(descriptor, F_GETFL)
-        except OSError:  # This is the one that listed the folder.
+        except OSError:  # This descriptor listed the folder, and is closed by now.
             continue
         if descriptor > 2:
             yield found
@@ -71,7 +72,7 @@ def open_descriptors() -> Iterator[tuple[int, os.stat_result, int]]:
 
 def _files() -> set[tuple[int, int, int]]:
     def can_be_shared(mode: int, flags: int) -> bool:
-        # A fork opens a read-only file anew, and appending needs no common position.
+        # A fork reopens read-only files, and appending does not depend on a shared position.
         is_harmless = flags & os.O_APPEND or not flags & (os.O_WRONLY | os.O_RDWR)
         return stat.S_ISCHR(mode) or stat.S_ISDIR(mode) or bool(stat.S_ISREG(mode) and is_harmless)
 
@@ -89,44 +90,38 @@ def _mappings() -> set[bytes]:
     return set()
 
 
-def _is_alive(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        return b"(zombie)" not in Path(f"/proc/{pid}/status").read_bytes()
-    return False
-
-
 def running_threads() -> set[int]:
     with contextlib.suppress(FileNotFoundError):
         return set(map(int, os.listdir("/proc/self/task")))
     return {thread.native_id for thread in threading.enumerate() if thread.native_id}
 
 
-def outliving_a_fork(candidates: set[int]) -> set[int]:
-    """Those candidates that are not pools which stop, or can be stopped, for a fork."""
+def lasting_threads(candidates: set[int]) -> set[int]:
+    """The candidates that a fork would lose. Pools that can stop for a fork do not count."""
     harmless = {
         thread.native_id
         for thread in threading.enumerate()
         if type(thread).__name__ in _HARMLESS_CLASSES
     }
-    left = {each for each in candidates & running_threads() if each not in harmless}
-    left = {each for each in left if _read(each, "comm") not in _HARMLESS_NAMES}
+    left = (candidates & running_threads()) - harmless
+    left = {each for each in left if _read_proc(f"self/task/{each}/comm") not in _HARMLESS_NAMES}
     if left:
         before = environment.snapshot()
         threads.pause_openmp()
-        # threadpoolctl sets a variable as it loads, which workers that collect would lack.
+        # Importing threadpoolctl sets a variable, which other workers would not have.
         environment.apply(environment.changes(environment.snapshot(), before))
     if left & running_threads():
-        os.waitpid(tree.fork(lambda: 0), 0)  # OpenBLAS and others stop theirs at any fork
-    # One that is on its way out may be waiting for a core. One that sleeps on is here to stay.
-    deadline, seen_asleep = monotonic() + _TO_END, 0
-    while (left := left & running_threads()) and seen_asleep < _LOOKS and monotonic() < deadline:
-        all_sleep = all("(sleeping)" in _read(thread, "status") for thread in left)
-        seen_asleep = seen_asleep + 1 if all_sleep else 0
+        os.waitpid(tree.fork(lambda: 0), 0)  # OpenBLAS and others stop their threads at a fork.
+    # A thread that is ending may have to wait for a core. A thread that stays asleep will not end.
+    deadline, sleeps = monotonic() + _TO_END, 0
+    while (left := left & running_threads()) and sleeps < _MOST_SLEEPS and monotonic() < deadline:
+        all_sleep = all("(sleeping)" in _read_proc(f"self/task/{each}/status") for each in left)
+        sleeps = sleeps + 1 if all_sleep else 0
         time.sleep(0.002)
     return left
 
 
-def _read(thread: int, name: str) -> str:
+def _read_proc(path: str) -> str:
     with contextlib.suppress(OSError):
-        return Path(f"/proc/self/task/{thread}/{name}").read_text(errors="replace").strip()
+        return Path("/proc", path).read_text(errors="replace").strip()
     return ""

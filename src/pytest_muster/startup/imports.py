@@ -6,7 +6,7 @@ import contextlib
 import gc
 import sys
 from _thread import get_ident
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from typing import NamedTuple
@@ -19,12 +19,14 @@ _FREEZE_EVERY = 50  # modules
 
 
 class Import(NamedTuple):
+    """A library module that the suite imported."""
+
     module: str
-    environment: environment.Changes  # what the suite had set by then
+    environment: environment.Changes  # the variables that the suite had changed by then
 
 
 def is_within(module: str, packages: Collection[str]) -> bool:
-    """Whether a module is one of these, or lies in one."""
+    """Whether a module is one of these packages, or is inside one."""
     while module and module not in packages:
         module = module.rpartition(".")[0]
     return bool(module)
@@ -34,7 +36,7 @@ def is_library(spec: ModuleSpec | None) -> bool:
     """Whether a module is installed, and is neither a test module nor a plugin."""
     if not isinstance(spec, ModuleSpec) or is_rewritten(spec):
         return False
-    return code.is_installed(spec.origin) and not code.is_plumbing(str(spec.origin))
+    return code.is_installed(spec.origin) and not code.is_internal(str(spec.origin))
 
 
 def loaded_libraries() -> list[str]:
@@ -44,16 +46,16 @@ def loaded_libraries() -> list[str]:
 
 
 @dataclass
-class _Entry:
-    outermost: Import
-    nested: list[Import] = field(default_factory=list)  # of other packages
-    runs_the_project: bool = False
+class _LibraryImport:
+    outer: Import
+    nested: list[Import] = field(default_factory=list)  # the other packages that it imported
+    imports_the_project: bool = False
 
 
 class ImportLog:
-    """Hears of each library that the suite imports, as opposed to one that a library imports.
+    """Owns the list of libraries that the suite imports directly, not through another library.
 
-    What lies in `excluded` counts as the suite's code, so its dependencies are logged.
+    Packages in `excluded` count as the suite's code, so the libraries that they import are logged.
     """
 
     def __init__(
@@ -62,20 +64,21 @@ class ImportLog:
         listener: Callable[[Import], None] | None = None,
         *,
         freezes: bool = False,
+        ignored_variables: Collection[str] = (),
     ) -> None:
-        """With `freezes`, the collector is kept from going through the libraries as they load."""
-        self.count = 0  # of all imports, the suite's own modules too
+        """`freezes` calls `gc.freeze` during imports, so that the collector skips the libraries."""
+        self.count = 0  # all imports, including those of the suite's own modules
         self._excluded = excluded
         self._listener = listener
         self._freezes = freezes
-        self._entries: list[_Entry] = []
+        self._entries: list[_LibraryImport] = []
         self._running: ModuleSpec | None = None
         self._thread = get_ident()
         self._start = environment.snapshot()
         self._set_by_suite: set[str] = set()
-        self._set_by_library: set[str] = set()  # by the one that is running
+        self._set_by_library: set[str] = set()  # by the library that is being imported
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(environment.watched(on_write=self._variable_set))
+        self._undo.enter_context(environment.watched(None, self._variable_set, ignored_variables))
         self._undo.callback(cpython.remove_import_hook, self._find)
         cpython.add_import_hook(self._find)
 
@@ -85,27 +88,18 @@ class ImportLog:
     def clear(self) -> None:
         self._entries, self._running = [], None
 
-    def suite_changes(self) -> environment.Changes:
-        return self._changes(self._set_by_suite)
-
     def libraries(self, excluded: Collection[str] = ()) -> list[Import]:
-        """Those that did load. One that is excluded gives way to its dependencies."""
+        """The imports that succeeded. An excluded library is replaced by those that it imported."""
         return [
             each
-            for each in self._all(excluded)
+            for entry in self._entries
+            for each in (entry.nested if is_within(entry.outer.module, excluded) else [entry.outer])
             if each.module in sys.modules and not is_within(each.module, excluded)
         ]
 
     def running_the_project(self) -> list[str]:
         """The libraries that went on to import a module of the project."""
-        return [entry.outermost.module for entry in self._entries if entry.runs_the_project]
-
-    def _all(self, excluded: Collection[str]) -> Iterator[Import]:
-        for entry in self._entries:
-            if is_within(entry.outermost.module, excluded):
-                yield from entry.nested
-            else:
-                yield entry.outermost
+        return [entry.outer.module for entry in self._entries if entry.imports_the_project]
 
     def _is_in_library(self) -> bool:
         return self._running is not None and cpython.is_running_its_body(self._running)
@@ -124,36 +118,37 @@ class ImportLog:
             return spec
         self.count += 1
         if self._is_in_library():
-            self._note_nested(name, spec, self._entries[-1])
+            self._record_nested(name, spec, self._entries[-1])
         elif is_library(spec) and not is_within(name, self._excluded):
             self._running, self._set_by_library = spec, set()
-            self._entries.append(_Entry(Import(name, self.suite_changes())))
+            self._entries.append(_LibraryImport(Import(name, self._changes(self._set_by_suite))))
             if self._listener:
-                self._listener(self._entries[-1].outermost)
+                self._listener(self._entries[-1].outer)
         return spec
 
-    def _note_nested(self, name: str, spec: ModuleSpec, entry: _Entry) -> None:
+    def _record_nested(self, name: str, spec: ModuleSpec, entry: _LibraryImport) -> None:
         if self._freezes and not self.count % _FREEZE_EVERY:
             gc.freeze()
-        if code.is_the_projects(spec):
-            entry.runs_the_project = True
-        elif is_library(spec) and not is_within(name, [entry.outermost.module.partition(".")[0]]):
+        if code.is_project_module(spec):
+            entry.imports_the_project = True
+        elif is_library(spec) and not is_within(name, [entry.outer.module.partition(".")[0]]):
             changes = self._changes(self._set_by_suite | self._set_by_library)
             entry.nested.append(Import(name, changes))
 
 
 class ImportRecorder:
+    """Reports the libraries that a worker's tests import, so later workers can preload them."""
+
     def __init__(self, excluded: frozenset[str]) -> None:
-        self._log = ImportLog(excluded)
+        # pytest sets this variable several times for each test.
+        self._log = ImportLog(excluded, ignored_variables={"PYTEST_CURRENT_TEST"})
         self._seen = 0
 
     def new_imports(self) -> list[tuple[str, bool]] | None:
-        """Each library module, and whether it was imported under an unchanged environment."""
+        """Each library since the last call, and whether the variables were unchanged for it."""
         if self._log.count == self._seen:
             return None
-        found = [
-            (module, not environment.material(changes)) for module, changes in self._log.libraries()
-        ]
+        imports = self._log.libraries()
         self._seen = self._log.count
         self._log.clear()
-        return found
+        return [(module, not environment.significant(changes)) for module, changes in imports]

@@ -1,4 +1,4 @@
-"""Finds the test files whose import does nothing but define tests, so that it can be skipped."""
+"""Finds inert test files, which only define tests. A worker that runs none of those skips them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-# Below this many files there is little to gain. Above this size, parsing costs more than it saves.
+# With fewer files there is little to gain. Parsing a larger file costs more than it saves.
 MANY_FILES = 64
 _LARGEST = 16 << 10
 _HARMLESS_CALLS = ("pytest.mark.", "pytest.fixture.", "pytest.param.", "unittest.skip", "range.")
@@ -24,10 +24,10 @@ _HARMLESS_NODES = (
 
 
 class InertFiles:
-    """A plugin."""
+    """A plugin that watches collection, and owns the list of inert files."""
 
     def __init__(self) -> None:
-        self._candidates: list[Path] = []  # Their imports were the first of no other module.
+        self._candidates: list[Path] = []  # files whose import loaded no new module
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -48,24 +48,24 @@ def _is_inert(path: Path) -> bool:
         return path.stat().st_size <= _LARGEST and all(
             map(_is_harmless, ast.parse(path.read_bytes()).body)
         )
-    except (OSError, SyntaxError, ValueError, RecursionError):  # It has changed during the run.
+    except (OSError, SyntaxError, ValueError, RecursionError):  # The file has changed.
         return False
 
 
 def _is_harmless(node: ast.AST) -> bool:
-    """Whatever is not known to leave other modules alone counts as changing them."""
+    """Whether this code is known to change no other module."""
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef():
             parts = [node.args, *filter(None, [node.returns])]
-            return all(map(_is_known, node.decorator_list)) and all(map(_is_harmless, parts))
+            return all(map(_is_known_call, node.decorator_list)) and all(map(_is_harmless, parts))
         case ast.ClassDef(bases=bases, keywords=[]):
             return (
                 all(ast.unparse(base) in _HARMLESS_BASES for base in bases)
-                and all(map(_is_known, node.decorator_list))
+                and all(map(_is_known_call, node.decorator_list))
                 and all(map(_is_harmless, node.body))
             )
         case ast.Call():
-            return _is_known(node)
+            return _is_known_call(node)
         case ast.Attribute(value, _, ast.Load()):
             return _is_harmless(value)
         case ast.Name("pytest_plugins"):
@@ -73,8 +73,8 @@ def _is_harmless(node: ast.AST) -> bool:
     return isinstance(node, _HARMLESS_NODES) and all(map(_is_harmless, ast.iter_child_nodes(node)))
 
 
-def _is_known(node: ast.expr) -> bool:
-    """Whether this decorator or call is one that changes nothing else."""
+def _is_known_call(node: ast.expr) -> bool:
+    """Whether this decorator or call is known to change no other module."""
     if isinstance(node, ast.Call):
-        return _is_known(node.func) and all(map(_is_harmless, [*node.args, *node.keywords]))
+        return _is_known_call(node.func) and all(map(_is_harmless, [*node.args, *node.keywords]))
     return f"{ast.unparse(node)}.".startswith(_HARMLESS_CALLS) and _is_harmless(node)

@@ -1,4 +1,4 @@
-"""Keeps a suite's mocks away from muster's own code, which shares a process with the suite."""
+"""Keeps a suite's mocks away from muster's own code, which runs in the same process."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import builtins
 import sys
 from types import ModuleType, SimpleNamespace
 
-# Suites patch the attributes of these. `sys` is not among them, as its attributes must stay live.
+# Suites patch these modules. `sys` is not copied, as muster needs its current attributes.
 _COPIED = frozenset({
     "_thread", "atexit", "ctypes", "faulthandler", "functools", "gc", "itertools", "os", "pickle",
     "posixpath", "re", "resource", "select", "selectors", "shutil", "signal", "socket", "threading",
@@ -16,7 +16,7 @@ _copies: dict[str, SimpleNamespace] = {}
 
 
 def insulate() -> None:
-    """Give each of our loaded modules copies of the standard modules, as they are at first call."""
+    """Give muster's loaded modules private copies of the standard modules that they import."""
     for name, module in list(sys.modules.items()):
         if name.startswith("pytest_muster."):
             variables = vars(module)

@@ -1,4 +1,4 @@
-"""What the history keeps of how a suite started, so that the next run can prepare for it."""
+"""Stores how a suite started in the history, so that the next run can prepare for it."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ from pytest_muster.startup.imports import Import
 from pytest_muster.startup.libraries import LeftOut, still_left_out
 from pytest_muster.startup.preloading import checksum
 
-_NARROWING = (
+_SELECTING_OPTIONS = (
     "file_or_dir", "keyword", "markexpr", "deselect", "lf", "stepwise", "numprocesses", "dist",
 )  # fmt: skip
-_NOT_NARROWING = ("muster_html", "muster_history")
+_OUTPUT_OPTIONS = ("muster_html", "muster_history")
 _DECIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", *threads.VARIABLES)
-_LONGEST_SWITCH = 4  # Values such as "1" and "true" are no secrets.
+_LONGEST_FLAG = 4  # Values as short as "1" or "true" are not secrets.
 
 
 class EarlyWorker(NamedTuple):
-    """One of the workers that a run began with."""
+    """One of a run's first workers. The next run starts it during collection."""
 
     worker_index: int
-    variables: dict[str, str]  # its threads and its devices
+    variables: dict[str, str]  # those that set its thread counts and its GPUs
     resized_threads: list[str]
 
 
@@ -46,7 +46,7 @@ class LastStart:
 
 
 def recall(history: History, config: pytest.Config) -> LastStart:
-    """What the last run of these paths left, unless its configuration has been edited since."""
+    """How the last run of these paths started. It is empty if the configuration has changed."""
     stored: Any = history.recall(_key(config))
     try:
         files = stored["files"].items()
@@ -58,14 +58,14 @@ def recall(history: History, config: pytest.Config) -> LastStart:
             still_left_out(stored["left_out"]),
             [EarlyWorker._make(each) for each in workers],
         )
-    except (TypeError, ValueError, LookupError, AttributeError):  # There is none, or a foreign one.
+    except (TypeError, ValueError, LookupError, AttributeError):  # It is missing or malformed.
         return LastStart()
 
 
 def remember(history: History, config: pytest.Config, start: LastStart) -> None:
     files = [*pytest_internals.conftest_paths(config), *filter(None, [config.inipath])]
     imports = _without_secrets(start.imports, files)
-    # Each early worker would have to import the rest for itself.
+    # If imports were dropped, each early worker would make them itself, so none is kept.
     kept = LastStart(imports, start.left_out, start.workers if imports == start.imports else [])
     checksums = {os.path.relpath(path, config.rootpath): checksum(str(path)) for path in files}
     history.remember(
@@ -74,17 +74,17 @@ def remember(history: History, config: pytest.Config, start: LastStart) -> None:
 
 
 def _without_secrets(imports: Sequence[Import], files: list[Path]) -> list[Import]:
-    """The imports up to the first that follows a variable whose value might be a secret."""
+    """The imports before the first one whose variables might hold a secret."""
     has_variables = any(each.environment for each in imports)
     existing = [path for path in files if has_variables and path.is_file()]
     source = b"".join(path.read_bytes() for path in existing)
 
     def is_plain(name: str, value: str | None) -> bool:
-        is_public = len(value or "") <= _LONGEST_SWITCH or os.fsencode(value or "") in source
+        is_public = len(value or "") <= _LONGEST_FLAG or os.fsencode(value or "") in source
         return is_public and not (value and is_secret_name(name))
 
-    def can_be_kept(step: Import) -> bool:
-        return all(itertools.starmap(is_plain, step.environment.items()))
+    def can_be_kept(each: Import) -> bool:
+        return all(itertools.starmap(is_plain, each.environment.items()))
 
     return list(itertools.takewhile(can_be_kept, imports))
 
@@ -99,10 +99,10 @@ def _key(config: pytest.Config) -> str:
 
 
 def _selection(config: pytest.Config) -> str:
-    """Runs that agree in this are likely to begin with the same workers."""
+    """A digest of the options. Runs with the same one probably start with the same workers."""
     given = vars(config.known_args_namespace)
-    ours = sorted(name for name in given if name[:6] == "muster" and name not in _NOT_NARROWING)
-    values = [given.get(name) for name in (*_NARROWING, *ours)]
+    ours = sorted(name for name in given if name[:6] == "muster" and name not in _OUTPUT_OPTIONS)
+    values = [given.get(name) for name in (*_SELECTING_OPTIONS, *ours)]
     variables = map(config.stash[keys.INITIAL_STATE].environment.get, _DECIDING_VARIABLES)
     return _digest(values, os.cpu_count(), *variables)
 

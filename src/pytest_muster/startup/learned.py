@@ -1,4 +1,4 @@
-"""The modules that tests turn out to import, which later processes get ready-made."""
+"""The modules that tests import as they run, which later workers get preloaded."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from pytest_muster.startup.libraries import LeftOut, still_left_out
 
 
 class LearnedImports:
+    """Owns the modules learned for each test file, and those that must not be preloaded."""
+
     def __init__(self, remembered: Any) -> None:
         remembered = remembered if isinstance(remembered, dict) else {}
         self.left_out = still_left_out(remembered.get("left_out", {}))
@@ -22,7 +24,7 @@ class LearnedImports:
             self.modules |= dict.fromkeys(self._allowed(self._by_file.get(file, ())))
 
     def learn(self, file: str, imported: list[tuple[str, bool]]) -> None:
-        """Each module comes with whether it was imported under unchanged variables."""
+        """`imported` has each module, and whether the variables were unchanged at its import."""
         for module in (module for module, is_clean in imported if not is_clean):
             self.leave_out(module, "follows a change of variables")
         new = [module for module in self._allowed(dict(imported)) if module not in self.modules]

@@ -1,4 +1,4 @@
-"""Decides which libraries a template imports, and which are left to each process."""
+"""Decides which libraries a template preloads, and which ones each process imports itself."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from typing import NamedTuple
 from pytest_muster.startup.imports import Import, ImportLog, is_within, loaded_libraries
 from pytest_muster.startup.preloading import ImportList
 
-# A library may have been mended since it was left out, and a retry costs one more import.
+# A library that was left out may be fixed later, and trying again costs only one import.
 _TRY_AGAIN_AFTER = 7 * 24 * 3600
 
 
 class LeftOut(NamedTuple):
-    reason: str  # what importing it does; empty for one that only came along with another
+    """Why a module is not preloaded."""
+
+    reason: str  # what importing it does; empty if a left-out module merely imported it
     only_for_ranks: bool
     since: float
 
@@ -26,11 +28,13 @@ def still_left_out(stored: dict[str, list[object]]) -> dict[str, LeftOut]:
 
 
 class Libraries:
+    """Owns the log of the suite's imports, and the packages that must not be preloaded."""
+
     def __init__(self, project: set[str], left_out: dict[str, LeftOut]) -> None:
         self.project = project
         self.left_out = left_out
         self.log: ImportLog | None = None
-        self.is_a_guess = False  # Nobody saw the suite load, so the variables may be wrong.
+        self.is_a_guess = False  # True if no log saw the suite load, so variables may be wrong.
         self._fixed: list[Import] | None = None
 
     def excluded(self, *, for_ranks: bool = False) -> frozenset[str]:
@@ -46,17 +50,18 @@ class Libraries:
             self.log.stop()
 
     def guess(self, variables: dict[str, str | None]) -> None:
+        """Without a log, assume that the suite imported all loaded libraries with `variables`."""
         self.is_a_guess = True
         self._fixed = [Import(module, variables) for module in loaded_libraries()]
 
     def use(self, imports: list[Import]) -> None:
-        """Use these in place of the log's, for as long as none of them is left out."""
+        """Use these imports instead of the log's, until one of them is left out."""
         self.is_a_guess, self._fixed = False, imports
 
     def leave_out(
         self, module: str, reason: str, *, only_for_ranks: bool = False, along: Iterable[str] = ()
     ) -> bool:
-        """Returns whether that is news."""
+        """Stop preloading a module. Returns False if it was already left out."""
         known = self.left_out.get(module)
         if known and (only_for_ranks or not known.only_for_ranks):
             return False
@@ -68,6 +73,7 @@ class Libraries:
     def order(self, *, for_ranks: bool = False) -> ImportList:
         excluded = self.excluded(for_ranks=for_ranks)
         imports = [each for each in self._fixed or () if not is_within(each.module, excluded)]
-        if self.log and imports != self._fixed:  # The log knows what a culprit depends on.
+        # Only the log knows what a left-out module imports.
+        if self.log and imports != self._fixed:
             imports = self.log.libraries(excluded)
         return ImportList(imports, excluded)

@@ -27,7 +27,7 @@ from pytest_muster.startup.preloading import Preloader, flush, writable_files
 
 
 def reset_after_fork(preloader: Preloader, random_state: Any = None) -> None:
-    """`random_state` is that of the `random` module if the suite seeded it: a fork reseeds it."""
+    """A fork reseeds `random`, so pass its state as `random_state` if the suite seeded it."""
     _reopen_files()
     cpython.skip_native_destructors_so_far()
     preloader.generators.reseed()
@@ -36,7 +36,7 @@ def reset_after_fork(preloader: Preloader, random_state: Any = None) -> None:
 
 
 def forget_exit_handlers() -> None:
-    """Those of a loaded suite would delete what the controller still uses."""
+    """Drop the inherited exit handlers, which would delete what the controller still uses."""
     atexit._clear()
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
@@ -49,7 +49,7 @@ def forget_exit_handlers() -> None:
 
 
 def _reopen_files() -> None:
-    """Files opened at import, such as `numpy.load`'s, would share one position."""
+    """Reopen read-only files, such as `numpy.load`'s, or all forks would share one position."""
     for descriptor, status, flags in open_descriptors():
         if stat.S_ISREG(status.st_mode) and not flags & (os.O_WRONLY | os.O_RDWR):
             with contextlib.suppress(OSError):
@@ -61,7 +61,7 @@ def _reopen_files() -> None:
 
 @contextlib.contextmanager
 def never_returning() -> Iterator[None]:
-    """For a fork whose stack holds the controller's frames, which must not run here."""
+    """Exit after the block, so that a fork never returns into the controller's frames."""
     try:
         yield
     except BaseException:
@@ -70,20 +70,20 @@ def never_returning() -> Iterator[None]:
 
 
 def end_interpreter(preloader: Preloader, status: int) -> NoReturn:
-    """End in the usual way, but leave the preloaded libraries standing, which saves time."""
+    """Exit as usual, but skip the slow teardown of the preloaded libraries."""
     _run_exit_handlers(preloader)
     _flush_files(preloader)
-    names = (name for step in preloader.steps for name in step.modules)
+    names = (name for record in preloader.steps for name in record.modules)
     cpython.skip_teardown(n for n in names if n.partition(".")[0] not in sys.stdlib_module_names)
     raise SystemExit(status)
 
 
 def end_rank(preloader: Preloader, status: int) -> NoReturn:
-    """End without native destructors: a process group's threads would abort the process."""
+    """Exit without native destructors, since a process group's threads would abort in them."""
     _run_exit_handlers(preloader)
     for module in reversed(list(sys.modules.values())):
         variables = cpython.namespace(module)
-        if code.is_the_projects(variables.get("__spec__")):
+        if code.is_project_module(variables.get("__spec__")):
             names = [name for name, value in variables.items() if _may_have_a_finalizer(value)]
             variables.update(dict.fromkeys(name for name in names if not name.startswith("__")))
     gc.collect()
@@ -91,7 +91,7 @@ def end_rank(preloader: Preloader, status: int) -> NoReturn:
 
 
 def _may_have_a_finalizer(value: object) -> bool:
-    """The rest stays in place, as a finalizer may need it."""
+    """Modules, functions, classes and constants are kept, as a finalizer may need them."""
     return not issubclass(type(value), (ModuleType, FunctionType, type, str, int, PurePath))
 
 
@@ -107,7 +107,7 @@ def end_at_once(preloader: Preloader, status: int) -> NoReturn:
 
 
 def _run_exit_handlers(preloader: Preloader) -> None:
-    if threading.active_count() > 1:  # One may never end, and get this process killed.
+    if threading.active_count() > 1:  # A thread may hang the exit until this process is killed.
         _flush_files(preloader)
     cpython.run_exit_handlers()
     mpi.finalize()

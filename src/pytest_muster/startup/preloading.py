@@ -1,4 +1,4 @@
-"""Imports libraries ahead of the suite, and notes all that each import depended on and did."""
+"""Imports libraries before the suite does, and records what each import read and changed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from pytest_muster.compat import cpython
 from pytest_muster.frameworks.generators import Generators, native_seeds
 from pytest_muster.processes.template import Unsafe
 from pytest_muster.startup import code, environment, fork_safety
-from pytest_muster.startup.environment import Changes
 from pytest_muster.startup.imports import Import, is_within
 
 _BYTES_COMPARED = 1 << 20
@@ -31,51 +30,51 @@ class ImportList(NamedTuple):
     """What a template is to import."""
 
     imports: Sequence[Import]
-    forbidden: frozenset[str] = frozenset()  # modules that must not come along
-    anywhere: bool = False  # The user has named them, so they need not be installed libraries.
+    forbidden: frozenset[str] = frozenset()  # modules that these imports must not load
+    anywhere: bool = False  # True if the user named them, so they need not be installed.
 
 
 @dataclass(eq=False)
-class Step:
-    """One import that was made ahead."""
+class ImportRecord:
+    """What one preloading import read and changed. `hidden` checks and repeats it later."""
 
     module: str
-    environment: dict[str, str]  # as it began
-    modules: dict[str, Any] = field(default_factory=dict)  # in the order of completion
+    environment: dict[str, str]  # when the import began
+    modules: dict[str, Any] = field(default_factory=dict)  # in the order that they finished
     not_found: set[str] = field(default_factory=set)
     variables_read: set[str] = field(default_factory=set)
     files_read: dict[str, int | None] = field(default_factory=dict)  # with their checksums
-    working_folder: str | None = None  # if it asked for that
+    working_folder: str | None = None  # None unless the import read it
     is_native: bool = False
-    variables_set: Changes = field(default_factory=dict)
+    variables_set: dict[str, str | None] = field(default_factory=dict)
     warned: list[warnings.WarningMessage] = field(default_factory=list)
-    filters: list[Any] = field(default_factory=list)  # for warnings
-    random_state: Any = None  # of the `random` module, if the import seeded that
+    filters: list[Any] = field(default_factory=list)  # the warning filters that it added
+    random_state: Any = None  # the state of `random`, if the import seeded it
 
 
-class _Refused(BaseException):
-    """Stops an import. It is no Exception, which the library might catch."""
+class _ImportRefused(BaseException):
+    """Stops an import. It is not an Exception, because the library might catch that."""
 
 
 class Preloader:
-    """Owns what a process has imported ahead. Its forks inherit this record."""
+    """Owns the records of what a process has preloaded. Its forks inherit them."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[ImportRecord] = []
         self.generators = Generators()
-        self.files: list[io.IOBase] = []  # that libraries keep open for writing
+        self.files: list[io.IOBase] = []  # the files that libraries keep open for writing
         self.path = list(sys.path)
         self._variables_set: environment.Changes = {}
 
-    def load(self, order: ImportList, announce: Callable[[str], object] = str) -> Unsafe | None:
-        """`announce` hears of each module before it is imported."""
+    def load(self, wanted: ImportList, announce: Callable[[str], object] = str) -> Unsafe | None:
+        """Announce and import each module. Stop at the first unsafe one, and return it."""
         was_collecting, unsafe = gc.isenabled(), None
         gc.disable()
-        for module, changes in order.imports:
+        for module, changes in wanted.imports:
             if module in sys.modules:
                 continue
             announce(module)
-            if reason := self._load(module, changes, order):
+            if reason := self._load(module, changes, wanted):
                 unsafe = Unsafe(module, reason)
                 break
         self.freeze()
@@ -84,123 +83,123 @@ class Preloader:
         return unsafe
 
     def freeze(self) -> None:
-        """Take what exists out of the collector's sight, or each fork would copy every page."""
+        """Hide existing objects from the collector, or it would make each fork copy their pages."""
         objects = gc.get_objects()
         self.generators.find_among(objects)
         self.files += writable_files(objects)
-        for file in self.files:  # Each fork would write what is buffered once more.
+        for file in self.files:  # Otherwise each fork would write the buffered data again.
             flush(file)
         gc.freeze()
 
-    def _load(self, module: str, changes: environment.Changes, order: ImportList) -> str | None:
-        if is_within(module, order.forbidden):
+    def _load(self, module: str, changes: environment.Changes, wanted: ImportList) -> str | None:
+        if is_within(module, wanted.forbidden):
             return None
         resources, start = fork_safety.Resources.now(), environment.snapshot()
         environment.apply(self._variables_set | changes)
-        step, known = Step(module, environment.snapshot()), set(sys.modules)
+        record, old = ImportRecord(module, environment.snapshot()), set(sys.modules)
         seeds = native_seeds()
         with self.generators.watching() as seeding:
-            reason = _Importer(step, order).run()
+            reason = _Importer(record, wanted).run()
         if not reason and native_seeds() != seeds:
             reason = "seeds a global random generator"
-        step.random_state = seeding.state
-        step.modules = {name: sys.modules[name] for name in list(sys.modules) if name not in known}
-        step.variables_set = environment.changes(step.environment, environment.snapshot())
-        self._variables_set |= step.variables_set
+        record.random_state = seeding.state
+        record.modules = {name: sys.modules[name] for name in list(sys.modules) if name not in old}
+        record.variables_set = environment.changes(record.environment, environment.snapshot())
+        self._variables_set |= record.variables_set
         environment.apply(environment.changes(environment.snapshot(), start))
-        if step.modules:
-            self.steps.append(step)
-        return reason or fork_safety.harm_since(resources)
+        if record.modules:
+            self.steps.append(record)
+        return reason or fork_safety.hazard_since(resources)
 
 
 class _Importer:
-    """Makes the import of one step, and fills in the step's record."""
+    """Imports one module, and fills in its record."""
 
-    def __init__(self, step: Step, order: ImportList) -> None:
-        self._step = step
-        self._order = order
+    def __init__(self, record: ImportRecord, wanted: ImportList) -> None:
+        self._record = record
+        self._wanted = wanted
         self._folders: list[str] = []
 
     def run(self) -> str | None:
-        """Returns why the module cannot be imported ahead, if it cannot."""
-        step = self._step
+        """Returns why the module cannot be preloaded, or None."""
+        record = self._record
         sys.meta_path.append(self)
         cpython.add_import_hook(self._find)
         try:
             with (
-                environment.watched(step.variables_read.add),
+                environment.watched(record.variables_read.add),
                 warnings.catch_warnings(record=True) as warned,
                 cpython.auditing(self._audit),
                 self._watching_lookups(),
             ):
                 warnings.simplefilter("always")
-                usual = list(warnings.filters)
-                if self._is_here(step.module):
-                    importlib.import_module(step.module)
-                step.filters = [each for each in warnings.filters if each not in usual]
-        except _Refused as refusal:
+                original = list(warnings.filters)
+                if self._is_available(record.module):
+                    importlib.import_module(record.module)
+                record.filters = [each for each in warnings.filters if each not in original]
+        except _ImportRefused as refusal:
             return str(refusal)
         except (Exception, SystemExit) as error:
             return f"raises {type(error).__name__}"
         finally:
             cpython.remove_import_hook(self._find)
             sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
-        step.warned = warned
-        step.files_read = {path: checksum(path) for path in step.files_read}
+        record.warned = warned
+        record.files_read = {path: checksum(path) for path in record.files_read}
         if any(map(os.path.exists, self._folders)):
             return "makes a temporary file or folder"  # The first fork to end would remove it.
         return None
 
     @contextlib.contextmanager
     def _watching_lookups(self) -> Iterator[None]:
-        """Python raises no audit event for a look at the working folder or for a missing file."""
+        """Record `getcwd` calls and missing files, for which Python raises no audit event."""
         real = sys.modules["os"]
         stat, getcwd = real.stat, real.getcwd
 
-        def noting_stat(path: Any, **options: Any) -> Any:
+        def our_stat(path: Any, **options: Any) -> Any:
             try:
                 return stat(path, **options)
             except FileNotFoundError:
-                if real.stat is noting_stat:  # A library may have kept this function.
+                if real.stat is our_stat:  # A library may have kept this function.
                     self._file_read(os.fsdecode(path))
                 raise
 
-        def noting_getcwd() -> Any:
-            if real.getcwd is noting_getcwd:
-                self._step.working_folder = getcwd()
+        def our_getcwd() -> Any:
+            if real.getcwd is our_getcwd:
+                self._record.working_folder = getcwd()
             return getcwd()
 
-        vars(real).update(stat=noting_stat, getcwd=noting_getcwd)
-        for able in real.supports_dir_fd, real.supports_fd, real.supports_follow_symlinks:
-            able.add(noting_stat)
+        vars(real).update(stat=our_stat, getcwd=our_getcwd)
+        for supported in real.supports_dir_fd, real.supports_fd, real.supports_follow_symlinks:
+            supported.add(our_stat)
         try:
             yield
         finally:
-            for name, ours, usual in ("stat", noting_stat, stat), ("getcwd", noting_getcwd, getcwd):
+            for name, ours, original in ("stat", our_stat, stat), ("getcwd", our_getcwd, getcwd):
                 if vars(real)[name] is ours:
-                    vars(real)[name] = usual
+                    vars(real)[name] = original
 
-    def _is_here(self, module: str) -> bool:
-        """Whether it is a library on this import path. The suite may have a path of its own."""
+    def _is_available(self, module: str) -> bool:
+        """Whether the module is a library on this import path, which may not be the suite's."""
         parent = module.rpartition(".")[0]
-        if parent and parent not in sys.modules and not self._is_here(parent):
+        if parent and parent not in sys.modules and not self._is_available(parent):
             return False
         spec = importlib.util.find_spec(module)
-        return spec is not None and (self._order.anywhere or not code.is_the_projects(spec))
+        return spec is not None and (self._wanted.anywhere or not code.is_project_module(spec))
 
     def _find(self, name: str, find: cpython.Find) -> ModuleSpec | None:
         if spec := find():
-            is_the_projects = code.is_the_projects(spec) and not self._order.anywhere
-            if is_the_projects or name in self._order.forbidden:
-                raise _Refused(f"imports {name}")
+            is_refused = code.is_project_module(spec) and not self._wanted.anywhere
+            if is_refused or name in self._wanted.forbidden:
+                raise _ImportRefused(f"imports {name}")
             is_extension = isinstance(spec.loader, ExtensionFileLoader)
-            self._step.is_native |= is_extension and not code.is_plumbing(spec.origin)
+            self._record.is_native |= is_extension and not code.is_internal(spec.origin)
         return spec
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """This is the last finder, so it hears of what no other has found."""
+        """This is the last finder, so it is called only for modules that no other has found."""
         if path is None:
-            self._step.not_found.add(name)
+            self._record.not_found.add(name)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
@@ -210,12 +209,12 @@ class _Importer:
         elif event in ("tempfile.mkdtemp", "tempfile.mkstemp"):
             self._folders.append(arguments[0])
         elif event == "ctypes.dlopen" and arguments[0]:
-            self._step.is_native = True
+            self._record.is_native = True
 
     def _file_read(self, path: str) -> None:
         is_system = path.startswith(("/proc/", "/sys/", "/dev/", sys.base_prefix + "/lib"))
         if not (is_system or code.is_installed(path) or path.endswith((".py", ".pyc"))):
-            self._step.files_read[path] = None
+            self._record.files_read[path] = None
 
 
 def checksum(path: str) -> int | None:
@@ -230,7 +229,7 @@ def checksum(path: str) -> int | None:
 
 def writable_files(objects: list[Any]) -> list[io.IOBase]:
     kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    # There can be millions, so the loop is left to C.
+    # There can be millions of objects, so the loop runs in C.
     return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 

@@ -1,4 +1,4 @@
-"""The program that this process runs: whether it may be forked, and how it is started anew."""
+"""Tells whether the running pytest process can become a template, and restarts its command."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from pytest_muster.processes import tree
 from pytest_muster.startup import code, fork_safety
 from pytest_muster.startup.imports import is_within
 
-_IS_COLD = "MUSTER_COLD_START"
+_HAS_RESTARTED = "MUSTER_COLD_START"
 _RUN_BY_EVERY_INTERPRETER = ("__main__", "sitecustomize", "usercustomize")
 _KNOWN_PACKAGES = ("_pytest", "pytest", "pluggy", "pytest_muster", "xdist")
 _CO_NEWLOCALS = 2  # Functions have this flag. The bodies of modules and classes do not.
 
 
 def is_pytest_itself() -> bool:
-    """Whether `pytest` or `python -m pytest` is running, and no other program that calls it."""
+    """Whether the program is `pytest` or `python -m pytest`, and not one that calls pytest."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     names = [str(frame.f_globals.get("__name__")) for frame in frames]
     others = [name for name in names if not is_within(name, (*_KNOWN_PACKAGES, "runpy"))]
@@ -35,24 +35,24 @@ def is_pytest_itself() -> bool:
 
 
 def is_clean(project: Collection[str]) -> bool:
-    """Whether this process has so far run only libraries, and is as fit to fork as a new one."""
+    """Whether this process has run only libraries so far, and is safe to fork."""
     if sys.gettrace() or sys.getprofile() or coverage.running():
         return False
     for name, module in list(sys.modules.items()):
         spec: Any = cpython.namespace(module).get("__spec__")
         if name in _RUN_BY_EVERY_INTERPRETER or not getattr(spec, "has_location", False):
             continue
-        if code.is_plumbing(spec.origin) or is_within(name, _KNOWN_PACKAGES):
+        if code.is_internal(spec.origin) or is_within(name, _KNOWN_PACKAGES):
             continue
         if code.is_suite(spec.origin) or is_within(name, project):
             return False
         if pytest_internals.is_rewritten(spec) and _reads_identity_as_it_loads(spec.origin):
             return False
-    return fork_safety.harm_since(fork_safety.Resources.at_start()) is None
+    return fork_safety.hazard_since(fork_safety.Resources.at_start()) is None
 
 
 def _reads_identity_as_it_loads(path: str) -> bool:
-    """A plugin was imported before anyone could watch, so its source has to tell."""
+    """Whether a plugin reads xdist's variables at import. No hook saw that, so read its source."""
 
     def constants(body: CodeType) -> Iterator[object]:
         for each in body.co_consts:
@@ -68,22 +68,22 @@ def _reads_identity_as_it_loads(path: str) -> bool:
 
 
 class _Restarting(KeyboardInterrupt):
-    """pytest and its plugins end their session in good order for an interruption."""
+    """Ends the session. pytest and its plugins clean up properly after a KeyboardInterrupt."""
 
 
 class Restart:
-    """Starts the command again, for when what was prepared from the history turns out wrong."""
+    """Runs the command again if the imports that the history suggested turn out to be wrong."""
 
     def __init__(self, config: pytest.Config, environment: dict[str, str]) -> None:
         """`environment` is the one that the command was started with."""
-        self.has_happened = bool(os.environ.pop(_IS_COLD, None))
+        self.has_happened = bool(os.environ.pop(_HAS_RESTARTED, None))
         self._config = config
-        self._environment = environment | {_IS_COLD: "1"}
+        self._environment = environment | {_HAS_RESTARTED: "1"}
         self._is_due = False
-        atexit.register(self._at_exit)  # This comes after the handlers that the suite registers.
+        atexit.register(self._at_exit)  # It runs after the handlers that the suite registers.
 
     def now(self) -> NoReturn:
-        """For before any of the user's code has run."""
+        """Replace this process at once. No code of the user's may be running."""
         tree.kill_descendants()
         os.chdir(self._config.invocation_params.dir)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
@@ -100,7 +100,7 @@ class Restart:
         raise _Restarting
 
     def insist(self) -> None:
-        """The suite may have caught the exception."""
+        """Raise again if a restart is due, because the suite may have caught the exception."""
         if self._is_due:
             raise _Restarting
 

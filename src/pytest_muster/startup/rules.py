@@ -1,4 +1,4 @@
-"""What a run sets up before the suite loads, and what a back end needs to be there."""
+"""Sets the variables that a run needs before the suite loads, and checks a back end's framework."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from pytest_muster.frameworks.backends import BUILT_IN
 from pytest_muster.frameworks.backends.mpi import find_mpiexec
 
 _DEFAULTS = {
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or `torch.cuda.is_available()` would start CUDA
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Otherwise `torch.cuda.is_available()` starts CUDA.
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
 
 
 def set_variables(config: pytest.Config, thread_count: int) -> list[str]:
-    """Due before any conftest file loads. Returns the thread variables that were ours to set."""
+    """Call this before any conftest file loads. Returns the thread variables that it has set."""
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
-    for name in xdist.IDENTITY:  # a test of an outer run has started this one
+    for name in xdist.IDENTITY:  # They are set if a test of another run started this one.
         patch.delenv(name, raising=False)
-    # For `import_cost`, which must see what an import does without them.
+    # `import_cost` removes these, to see what an import does without them.
     added = [name for name in _DEFAULTS if name not in os.environ]
     patch.setenv("MUSTER_DEFAULTS", " ".join(added), prepend=" ")
     ours = threads.unclaimed(os.environ)
@@ -51,5 +51,5 @@ def missing_framework(backend: str) -> str | None:
 def _is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
-    except ValueError:  # imported, but without a specification
+    except ValueError:  # The module is imported, but has no spec.
         return True
