@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from pytest_muster.tools.import_cost.chains import Import, Weight, heaviest
+from pytest_muster.tools.import_cost.cost import TracedImport, Weight, heaviest
 from pytest_muster.tools.import_cost.measure import ImportFailedError, as_statement, measure
 from support.suite import wait_until
 
@@ -66,10 +66,10 @@ def test_chains_follow_every_way_of_importing(suite, cost_of):
 
 def test_weight_goes_to_the_deepest_import_and_is_counted_once():
     imports = [
-        Import("a", -1, 1.0, 0, True),
-        Import("b", 0, 0.75, 0, True),
-        Import("slow", 1, 0.734375, 0, True),
-        Import("quick", 0, 0.03125, 0, True),
+        TracedImport("a", -1, 1.0, 0, True),
+        TracedImport("b", 0, 0.75, 0, True),
+        TracedImport("slow", 1, 0.734375, 0, True),
+        TracedImport("quick", 0, 0.03125, 0, True),
     ]
     assert heaviest(imports, "seconds", 1.0) == [
         Weight(("a", "b", "slow"), 0.734375),

@@ -2,7 +2,7 @@ import pytest
 
 from pytest_muster.history.export import profile_file
 from pytest_muster.history.store.database import transaction
-from pytest_muster.tools.ci.factors import MAX_ROWS, Factors
+from pytest_muster.tools.ci.factors import MAX_ROWS, ParallelFactors
 from pytest_muster.util.files import FileError
 from support.recording import GIB, passed, record_run
 
@@ -11,7 +11,7 @@ HEADER = "unittest_case_name,gpu,parallel_factor,comment\n"
 
 def read(tmp_path, text):
     (tmp_path / "table.csv").write_bytes(text.encode())
-    return Factors(tmp_path / "table.csv")
+    return ParallelFactors(tmp_path / "table.csv")
 
 
 @pytest.mark.parametrize(

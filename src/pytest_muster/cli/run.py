@@ -20,12 +20,11 @@ from pytest_muster.history.records import JOB
 from pytest_muster.reports.junit.suites import count_verdicts
 from pytest_muster.reports.page.plugin import page_path
 from pytest_muster.selection.plugin import files_of
-from pytest_muster.tools.ci.attendance import Attendance
-from pytest_muster.tools.ci.configuration import read_configuration
-from pytest_muster.tools.ci.factors import Factors
-from pytest_muster.tools.ci.outcomes import Outcome, exit_code
-from pytest_muster.tools.ci.plan import RETRIES, TIMEOUT, Planner, Step
-from pytest_muster.tools.ci.runner import Runner
+from pytest_muster.tools.ci.factors import ParallelFactors
+from pytest_muster.tools.ci.job_state import JobState
+from pytest_muster.tools.ci.outcomes import CaseOutcome, exit_code
+from pytest_muster.tools.ci.plan import RETRIES, TIMEOUT, CasePlan, JobPlanner, read_configuration
+from pytest_muster.tools.ci.runner import JobRunner
 from pytest_muster.util.files import FileError
 
 
@@ -75,7 +74,7 @@ def main(arguments: list[str]) -> int:
 
 def _main(flags: argparse.Namespace, common: list[str]) -> int:
     def say(text: str) -> None:
-        # Output that has nowhere to go must not cost the reports.
+        # The reports must still be written if the output is closed.
         with (
             contextlib.redirect_stdout(sys.stderr if flags.json else sys.stdout),
             contextlib.suppress(OSError),
@@ -83,55 +82,55 @@ def _main(flags: argparse.Namespace, common: list[str]) -> int:
             show([f"muster run: {text}"])
 
     config = read_configuration(common)
-    Settings.read(config)  # so that a bad option is one error, and not one for each case
+    Settings.read(config)  # A bad option is then one error, and not one for each case.
     page_path(config)
-    planner = Planner(config, common)
-    factors = Factors(flags.profile) if flags.profile else None
+    planner = JobPlanner(config, common)
+    factors = ParallelFactors(flags.profile) if flags.profile else None
     cases = planner.cases(flags.cases)
-    steps = [planner.step(case, factors, flags.max_factor, flags.run_ray) for case in cases]
+    plans = [planner.plan(case, factors, flags.max_factor, flags.run_ray) for case in cases]
     for note in planner.notes:
         say(note)
-    if not steps:
+    if not plans:
         return fail(
             f"{flags.cases} has no case for this machine", pytest.ExitCode.NO_TESTS_COLLECTED
         )
     if flags.dry_run:
-        _show_plan(steps, flags.json)
+        _show_plan(plans, flags.json)
         return OK
 
-    configured = getattr(config.known_args_namespace, "xmlpath", None)  # in addopts
+    configured = getattr(config.known_args_namespace, "xmlpath", None)  # addopts may set it.
     whole = flags.junitxml or (configured and Path(os.path.expandvars(configured)).expanduser())
     folder = flags.output_dir or config.rootpath / location.DEFAULT.with_name("reports")
     inputs = [flags.cases, flags.profile, *files_of(config, "waives"), *files_of(config, "list")]
-    runner = Runner(
+    runner = JobRunner(
         folder, prefix(config), say, (sys.stderr if flags.json else sys.stdout).fileno()
     )
     with writing(whole or folder, inputs=filter(None, inputs)):
         if not flags.output_dir:
             location.make_folder_for(folder)
-        job = flags.cases and Attendance(config, flags.cases, [case.name for case in cases], say)
+        job = flags.cases and JobState(config, flags.cases, [case.name for case in cases], say)
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CommandError(f"cannot write to {folder}: {error.strerror}") from None
-        outcomes = runner.run(steps, whole, {JOB: job.uid} if job else {})
+        outcomes = runner.run(plans, whole, {JOB: job.uid} if job else {})
     if job and all(outcome.is_complete for outcome in outcomes):
         job.finish()
-    code = pytest.ExitCode.INTERRUPTED if runner.was_interrupted else exit_code(outcomes)
-    _show_outcomes(steps, outcomes, folder, flags.json)
+    code = pytest.ExitCode.INTERRUPTED if runner.signals else exit_code(outcomes)
+    _show_outcomes(plans, outcomes, folder, flags.json)
     return code
 
 
-def _show_plan(steps: Sequence[Step], as_json: bool) -> None:
+def _show_plan(plans: Sequence[CasePlan], as_json: bool) -> None:
     described, lines = [], []
-    for step in steps:
-        case, arguments = step.case, location.arguments_to_show(step.arguments)
+    for plan in plans:
+        case, arguments = plan.case, location.arguments_to_show(plan.arguments)
         described.append(
             {"case": case.name, "arguments": arguments, "skipped": case.skip_reason}
-            | {"time_limit": case.time_limit, "note": step.note, "report": step.report_name}
+            | {"time_limit": case.time_limit, "note": plan.note, "report": plan.report_name}
         )
         limit = case.time_limit and f"at most {case.time_limit:g} s"
-        details = [shlex.join(["pytest", "--muster", *arguments]), limit, step.note]
+        details = [shlex.join(["pytest", "--muster", *arguments]), limit, plan.note]
         shown = [f"skipped: {case.skip_reason}"] if case.skip_reason else filter(None, details)
         lines += [case.name, *(f"  {detail}" for detail in shown)]
     if as_json:
@@ -141,11 +140,11 @@ def _show_plan(steps: Sequence[Step], as_json: bool) -> None:
 
 
 def _show_outcomes(
-    steps: Sequence[Step], outcomes: Sequence[Outcome], folder: Path, as_json: bool
+    plans: Sequence[CasePlan], outcomes: Sequence[CaseOutcome], folder: Path, as_json: bool
 ) -> None:
     described, lines = [], [""]
-    for step, outcome in zip(steps, outcomes, strict=True):
-        name, counts, report = step.case.name, count_verdicts(outcome.suites), step.report_name
+    for plan, outcome in zip(plans, outcomes, strict=True):
+        name, counts, report = plan.case.name, count_verdicts(outcome.suites), plan.report_name
         described.append(
             {"case": name, "exit_code": int(outcome.code), "verdicts": counts}
             | {"remark": outcome.remark, "report": str(folder / report)}

@@ -1,7 +1,7 @@
-"""Holds a node's share of the cluster, and passes bytes to and from the station there.
+"""Holds a node's share of the cluster, and passes bytes to and from the agent there.
 
-This module travels to nodes by value, and imports nothing of muster's. So it can name a node that
-has another version, or none.
+Ray sends this module's code to the nodes. It imports nothing of muster's, so that it can report a
+node that has another version of muster, or none.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Detached, because Ray would kill it along with the actor, before it has cleaned up.
-_STATION = (
+# The agent detaches, because Ray would kill it along with the actor, before it has cleaned up.
+# `processes.python` cannot build this script, as that would import muster here.
+_AGENT_SCRIPT = (
     "import os, sys; os.fork() and os._exit(0); sys.path = [*filter(None, sys.path)]; "
     "from pytest_muster.cluster.node import main; main(int(sys.argv[1]))"
 )
@@ -42,6 +43,8 @@ def versions() -> dict[str, str]:
 
 
 class Actor:
+    """Owns the agent process of one node, and the socket to it."""
+
     async def describe(self) -> tuple[dict[str, str], str]:
         """The versions here, and the folder that Ray has shipped the working tree to, if any."""
         return versions(), os.getcwd()
@@ -56,7 +59,7 @@ class Actor:
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids()))}
         with theirs:
             subprocess.run(
-                [sys.executable, "-c", _STATION, str(theirs.fileno())], env=os.environ | gpus,
+                [sys.executable, "-c", _AGENT_SCRIPT, str(theirs.fileno())], env=os.environ | gpus,
                 stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log,
                 pass_fds=[theirs.fileno()], start_new_session=True, check=True,
             )  # fmt: skip
@@ -72,14 +75,14 @@ class Actor:
         await self.write(b"")
 
     async def read(self) -> bytes:
-        """Empty once the station has ended."""
+        """Returns no bytes once the agent has ended."""
         try:
             return await self._reader.read(_MOST_AT_ONCE)
         except ConnectionError:
             return b""
 
     async def write(self, data: bytes) -> None:
-        """Empty data hangs up."""
+        """Writing no bytes hangs up."""
         if data:
             self._writer.write(data)
         elif not self._writer.is_closing():

@@ -17,7 +17,7 @@ from io import BytesIO
 from pathlib import PosixPath
 from typing import Any
 
-_MOST_DESCRIPTORS = 253  # in one message: the kernel's SCM_MAX_FD
+_MOST_DESCRIPTORS = 253  # the kernel's limit for one message (SCM_MAX_FD)
 _LENGTH = struct.Struct("!Q")
 _PLAIN_TYPES: tuple[Any, ...] = (int, float, str, bytes, dict, list, tuple)
 _TICKET = struct.Struct("i")
@@ -55,7 +55,7 @@ def _rebuild(value: object) -> object:
 
 
 class Socket(_socket.socket):
-    """Beyond the reach of suites that mock `socket.socket` to keep tests off the network."""
+    """A socket that still works when a suite mocks `socket.socket` to block the network."""
 
     def __enter__(self) -> Socket:
         return self
@@ -65,6 +65,8 @@ class Socket(_socket.socket):
 
 
 class Channel:
+    """Owns one end of a socket. Any thread may send, and one thread at a time may read."""
+
     def __init__(self, connection: Any) -> None:
         self.socket = connection
         self.ended = False
@@ -82,7 +84,7 @@ class Channel:
                 self.socket.sendall(data)
 
     def try_send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        """Send to a peer that may be dead. Its death is noticed by the reading side."""
+        """Send to a peer that may be dead. The next read notices its death."""
         with contextlib.suppress(OSError):
             self.send(message, descriptors)
 
@@ -111,7 +113,7 @@ class Channel:
         return bool(poll.poll(timeout * 1000))
 
     def drain(self) -> list[Any]:
-        """Every whole message that has arrived, without waiting. Not to be mixed with `receive`."""
+        """Every whole message that has arrived, without waiting. Do not mix it with `receive`."""
         while not self.ended:
             try:
                 data = self.socket.recv(1 << 18, socket.MSG_DONTWAIT)
@@ -142,17 +144,19 @@ def socket_pair() -> tuple[Socket, Socket]:
 
 def adopt(descriptor: int) -> Socket:
     connection = Socket(fileno=descriptor)
-    connection.setblocking(True)  # whatever a suite has passed to socket.setdefaulttimeout
+    connection.setblocking(True)  # A suite may have called socket.setdefaulttimeout.
     os.set_inheritable(descriptor, False)
     return connection
 
 
 class WorkQueue:
+    """Owns the test numbers that wait for one rank. They can be taken back without its help."""
+
     def __init__(self) -> None:
         self._writer, self.reader = socket_pair()
 
     def give(self, numbers: Sequence[int]) -> None:
-        if self._writer.fileno() >= 0:  # else whoever was to take them is gone
+        if self._writer.fileno() >= 0:  # The queue is closed once its rank is gone.
             self._writer.sendall(b"".join(map(_TICKET.pack, numbers)))
 
     def take_back(self) -> list[int]:

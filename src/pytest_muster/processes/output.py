@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_TAIL_BYTES = 64 * 1024
+TAIL_BYTES = 64 * 1024
 
 
 def redirect(descriptor: int, path: str | Path) -> None:
@@ -41,10 +41,11 @@ def _flush() -> None:
         file.flush()
 
 
-def tail(path: Path) -> str:
+def tail(path: Path, limit: int = TAIL_BYTES) -> str:
+    """The last `limit` bytes of a file, or nothing if it does not exist."""
     try:
         with path.open("rb") as file:
-            omitted = file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            omitted = file.seek(max(0, file.seek(0, os.SEEK_END) - limit))
             text = file.read().decode(errors="replace")
     except FileNotFoundError:
         return ""

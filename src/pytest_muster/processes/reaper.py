@@ -1,18 +1,26 @@
 """The parent of one gang's ranks. It reports how each one ended, then ends all that they left.
 
-Orphans are adopted here, so everything below a keeper belongs to its gang, and nothing else does.
+Orphans are adopted here, so everything below a reaper belongs to its gang, and nothing else does.
 """
 
 from __future__ import annotations
 
 import os
+import select
+import signal
 import traceback
 from collections.abc import Sequence
+from types import FrameType
 from typing import NamedTuple
 
 from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.processes.watcher import ChildWatcher
+
+# A reaper survives these signals, whoever sends them. It ends when its channel closes.
+_SIGNALS = (
+    signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1,
+    signal.SIGUSR2,
+)  # fmt: skip
 
 
 class Spawned(NamedTuple):
@@ -26,18 +34,55 @@ class Exited(NamedTuple):
 
 
 class Forked(NamedTuple):
-    """What a rank's new process knows."""
+    """What a rank's new process inherits from the reaper."""
 
-    folder: str  # the gang's
+    folder: str  # the gang's folder
     position: int  # among the gang's ranks on this machine
     channel: int
     tickets: int
 
 
-def start_ranks(folder: str, descriptors: Sequence[int]) -> Forked:
-    """Become a keeper. This returns only in the ranks, so that they have none of its frames.
+def _wake_up(number: int, frame: FrameType | None) -> None:
+    pass
 
-    `descriptors` holds the keeper's channel, and then each rank's channel and tickets.
+
+class ChildWatcher:
+    """Owns the signal handling of a process that does nothing but wait for its children."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
+        self._handlers = {number: signal.signal(number, _wake_up) for number in _SIGNALS}
+        signal.set_wakeup_fd(self._wake_writer, warn_on_full_buffer=False)
+        if os.getsid(0) != os.getpid():
+            os.setsid()  # This process must survive a kill of the run's group, to clean up.
+        tree.adopt_orphans()
+
+    def wait(self) -> bool:
+        """Sleep until a child ends or the channel is readable. Returns whether it is readable."""
+        poll = select.poll()
+        poll.register(self._wake_reader, select.POLLIN)
+        poll.register(self._channel.socket, select.POLLIN)
+        ready = dict(poll.poll())
+        if self._wake_reader in ready:
+            os.read(self._wake_reader, 4096)
+        return self._channel.socket.fileno() in ready
+
+    def leave(self) -> None:
+        """Give a newly forked child the signal handling that the suite set up."""
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        os.close(self._wake_reader)
+        os.close(self._wake_writer)
+        self._channel.close()
+
+
+def start_ranks(folder: str, descriptors: Sequence[int]) -> Forked:
+    """Become a reaper. This returns only in the ranks, so that they have none of its frames.
+
+    `descriptors` holds the reaper's channel, and then each rank's channel and tickets.
     """
     channel = Channel(adopt(descriptors[0]))
     watcher = ChildWatcher(channel)

@@ -30,6 +30,8 @@ class Gone(NamedTuple):
 
 
 class Template:
+    """The owner's handle on one template process."""
+
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.pid: int | None = None
@@ -54,7 +56,7 @@ class Template:
         return self.pid is not None
 
     def kill(self) -> None:
-        """For a template that hangs, or whose work is not needed and has no gang below it."""
+        """Kill a template that hangs or is not needed, with every process below it."""
         self.trouble()
         if self.pid and not self.channel.ended:
             for pid in self.pid, *tree.descendants(self.pid):
@@ -69,7 +71,7 @@ class GangProcesses:
         self.reaper = reaper
         self.channels = channels
         self.tickets = [WorkQueue() for _ in channels]
-        self.reaper_pid = 0  # known together with `pids`
+        self.reaper_pid = 0  # This is 0 until `pids` is known.
         self.pids: tuple[int, ...] = ()
         self.exit_codes: dict[int, int] = {}
 
@@ -91,17 +93,19 @@ class GangProcesses:
 
 
 class Supervisor:
+    """Owns the templates and gangs of one machine, and the folder that holds their files."""
+
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._templates: list[Template] = []
         self._forked: list[int] = []
         self._interpreters: list[subprocess.Popen[bytes]] = []
         self._gangs: set[GangProcesses] = set()
-        self._selector = selectors.PollSelector()  # unlike epoll, it has no state to inherit
+        self._selector = selectors.PollSelector()  # Forks would share an epoll object.
 
     @functools.cached_property
     def folder(self) -> Path:
-        # Not made sooner, because until there is a template nobody would remove it after a SIGKILL.
+        # The folder is made late, because only a template would remove it after a SIGKILL.
         return Path(tempfile.mkdtemp(prefix="muster-", dir=os.environ.get(PARENT_FOLDER)))
 
     @property
@@ -125,7 +129,7 @@ class Supervisor:
         ours.close()
         for other in self._templates:
             other.channel.close()
-        # Whoever reads our output waits for everyone who holds it.
+        # A reader of our output would wait until the template had closed it too.
         redirect(0, os.devnull)
         redirect(1, log)
         redirect(2, log)
@@ -173,13 +177,13 @@ class Supervisor:
         self._selector.register(channel.socket, selectors.EVENT_READ, (None, 0))
 
     def poll(self, timeout: float) -> Iterator[tuple[GangProcesses, int, Any]]:
-        """Each gang's news with its rank, or -1 for the keeper. A rank's words precede its exit."""
+        """Each message with its gang and rank (-1: the reaper). A rank's exit comes last."""
         for key, _ in self._selector.select(timeout):
             gang, rank = key.data
             if gang in self._gangs:
-                yield from self._hear_rank(gang, rank) if rank >= 0 else self._read_reaper(gang)
+                yield from self._read_rank(gang, rank) if rank >= 0 else self._read_reaper(gang)
 
-    def _hear_rank(
+    def _read_rank(
         self, gang: GangProcesses, rank: int
     ) -> Iterator[tuple[GangProcesses, int, Any]]:
         channel = gang.channels[rank]
@@ -195,20 +199,20 @@ class Supervisor:
             if isinstance(message, Spawned):
                 gang.reaper_pid, gang.pids = message
             elif isinstance(message, Exited):
-                yield from self._hear_rank(gang, message.rank)
+                yield from self._read_rank(gang, message.rank)
                 gang.exit_codes[message.rank] = message.code
                 yield gang, message.rank, message
         if gang.reaper.ended:
             for rank in range(len(gang.channels)):
-                yield from self._hear_rank(gang, rank)
-                if gang.pids and rank not in gang.exit_codes:  # ranks die with their keeper
+                yield from self._read_rank(gang, rank)
+                if gang.pids and rank not in gang.exit_codes:  # Ranks die with their reaper.
                     gang.exit_codes[rank] = -signal.SIGKILL
                     yield gang, rank, Exited(rank, -signal.SIGKILL)
             self.forget(gang)
             yield gang, -1, Gone()
 
     def forget(self, gang: GangProcesses) -> None:
-        """Hang up, which tells the keeper to end whatever is left."""
+        """Hang up, which tells the reaper to end whatever is left."""
         self._gangs.discard(gang)
         for channel in gang.reaper, *gang.channels:
             with contextlib.suppress(KeyError, ValueError):

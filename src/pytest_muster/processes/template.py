@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 from pytest_muster.processes import reaper, tree
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.processes.watcher import ChildWatcher
 
 
 class Fork(NamedTuple):
-    """Start a gang. Carries the descriptors that `keeper.keep` takes."""
+    """Start a gang. Carries the descriptors that `reaper.start_ranks` takes."""
 
     folder: str
 
@@ -24,7 +23,7 @@ class ForkTemplate(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Import ahead."""
+    """Import modules before any gang needs them."""
 
     imports: Any
 
@@ -43,15 +42,15 @@ class Unsafe(NamedTuple):
 def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -> reaper.Forked:
     """Become a template. This returns only in the ranks, so that they have none of its frames.
 
-    `folder` is the run's. It is removed here if the controller cannot do it.
+    `folder` is the run's folder. The template removes it if the controller has died.
     """
-    watcher = ChildWatcher(channel)
+    watcher = reaper.ChildWatcher(channel)
     channel.try_send(Serving(os.getpid()))
-    ours: set[int] = set()
+    children: set[int] = set()
     fit = True
-    while fit or ours:
+    while fit or children:
         readable = watcher.wait()
-        _bury(ours)
+        _reap(children)
         if not readable:
             continue
         try:
@@ -66,14 +65,14 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
                     channel.try_send(unsafe)
                     fit = False
             case Fork() | ForkTemplate() if pid := tree.fork_quietly():
-                ours.add(pid)
+                children.add(pid)
             case Fork(gang_folder):
                 watcher.leave()
                 return reaper.start_ranks(gang_folder, descriptors)
             case ForkTemplate():
                 watcher.leave()
-                channel, ours = Channel(adopt(descriptors.pop())), set()
-                watcher = ChildWatcher(channel)
+                channel, children = Channel(adopt(descriptors.pop())), set()
+                watcher = reaper.ChildWatcher(channel)
                 channel.try_send(Serving(os.getpid()))
         for descriptor in descriptors:
             os.close(descriptor)
@@ -81,11 +80,11 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
     os._exit(0)
 
 
-def _bury(ours: set[int]) -> None:
-    """Reap children. A keeper that was killed left orphans here, and those are ended too."""
+def _reap(children: set[int]) -> None:
+    """Reap children. A reaper that was killed left orphans here, and those are ended too."""
     ended = tree.reap()
-    ours.difference_update(pid for pid, _ in ended)
+    children.difference_update(pid for pid, _ in ended)
     if any(code < 0 for _, code in ended):
-        for orphan in set(tree.children(os.getpid())) - ours:
+        for orphan in set(tree.children(os.getpid())) - children:
             for pid in orphan, *tree.descendants(orphan):
                 tree.send_signal(pid, signal.SIGKILL)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pytest_muster.util.clock import monotonic
 
+_SECONDS_TO_DIE = 10.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
@@ -38,7 +39,7 @@ def die_with(parent: int) -> None:
 
 
 def fork_quietly() -> int:
-    """Fork without Python's warning about threads, which callers have weighed already."""
+    """Fork without Python's warning about threads. The caller has checked for those."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return os.fork()
@@ -59,7 +60,7 @@ def fork(main: Callable[[], int | None]) -> int:
 
 def children(pid: int) -> list[int]:
     if not _KERNEL_LISTS_CHILDREN:
-        import psutil  # scans every process, so it is far slower
+        import psutil  # It scans every process, so it is far slower.
 
         with contextlib.suppress(psutil.Error):
             return [child.pid for child in psutil.Process(pid).children()]
@@ -93,12 +94,14 @@ def reap() -> list[tuple[int, int]]:
     return ended
 
 
-def kill_descendants(patience: float = 10.0) -> None:
-    # Bounded, because a process that is stuck in a driver call does not die.
-    deadline = monotonic() + patience
-    while (alive := descendants(os.getpid())) and monotonic() < deadline:
-        for pid in alive:
-            send_signal(pid, signal.SIGKILL)
+def kill_descendants(*, after: float = 0) -> None:
+    """The descendants have `after` seconds in which to end by themselves."""
+    kill_at = monotonic() + after
+    # The wait has a limit, because a process that is stuck in a driver call does not die.
+    while (alive := descendants(os.getpid())) and monotonic() < kill_at + _SECONDS_TO_DIE:
+        if monotonic() >= kill_at:
+            for pid in alive:
+                send_signal(pid, signal.SIGKILL)
         time.sleep(0.002)
         reap()
 

@@ -1,32 +1,17 @@
-"""The inside of a template, up to the moment at which one of its forks goes its own way."""
+"""What a template does until it forks a worker: it imports libraries on request."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import sys
 from pathlib import Path
 
-from pytest_muster.compat import cpython
 from pytest_muster.processes import template
 from pytest_muster.processes.channel import Channel
 from pytest_muster.processes.reaper import Forked
 from pytest_muster.startup.preloading import ImportList, Preloader
 
 OUR_HASH_SEED = "MUSTER_HASH_SEED"
-# The script's first argument is its import path. The current folder could hide `json`.
-_ADOPT_PATH = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "import json; sys.path[:] = json.loads(sys.argv[1])"
-)
-
-
-def command(module: str, function: str, path: list[str], *arguments: object) -> list[str]:
-    """Calls a function in a new interpreter, with our flags and this import path."""
-    script = f"{_ADOPT_PATH}; from {module} import {function}; {function}(*sys.argv[2:])"
-    words = ["-c", script, json.dumps(path), *map(str, arguments)]
-    return [sys.executable, *cpython.interpreter_flags(), *words]
 
 
 def wait_for_fork(channel: Channel, run_folder: Path, preloader: Preloader) -> Forked:
@@ -47,7 +32,7 @@ def wait_for_fork(channel: Channel, run_folder: Path, preloader: Preloader) -> F
 
 
 def forget_our_hash_seed() -> dict[str, str]:
-    """The processes that tests start are to choose their own. Returns the removed variables."""
+    """Let the processes that tests start choose their own seed. Returns the removed variables."""
     names = (OUR_HASH_SEED, "PYTHONHASHSEED") if OUR_HASH_SEED in os.environ else ()
     return {name: os.environ.pop(name) for name in names}
 

@@ -1,1 +1,1 @@
-"""`muster run`: a CI job as a row of cases, each with a pytest run and a report of its own."""
+"""`muster run`: a CI job as a list of cases, each with a pytest run and a report of its own."""

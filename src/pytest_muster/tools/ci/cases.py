@@ -21,10 +21,10 @@ MINUTE = 60.0
 
 @dataclass(frozen=True)
 class Case:
-    name: str  # as it is shown and stored, so without passwords
+    name: str  # It is shown and stored, so it has no passwords.
     words: Sequence[str] = ()  # what it adds to the job's pytest arguments
     entry: Entry | None = None  # None for the one case of a job that has no cases file
-    waive: Entry | None = None  # that names the whole case
+    waive: Entry | None = None  # the waive that names the whole case
 
     @property
     def marked_by(self) -> Entry | None:
@@ -47,7 +47,7 @@ def read_cases(file: Path, facts: Facts, waives: Sequence[Entry], notes: list[st
     """A case that is listed twice runs once, at its first place. Raises FileError."""
     waived: Mapping[Sequence[str], Entry] = {_words(waive): waive for waive in waives}
     entries = {_words(entry): entry for entry in read_list(file, facts, notes)}
-    # The others name tests, and each case's pytest accounts for those.
+    # Waives that only select tests are checked by each case's pytest.
     unused = [w for words, w in waived.items() if words not in entries and not only_selects(w)]
     if unused:
         notes.append(f"waives that match no case of this job: {', '.join(map(place, unused))}")

@@ -16,7 +16,7 @@ _COLUMNS = ("unittest_case_name", "gpu", "parallel_factor")
 _HEADER_WITHIN = 20  # lines
 
 
-class Factors:
+class ParallelFactors:
     def __init__(self, file: Path) -> None:
         """Raises FileError."""
         self._factors: dict[tuple[str, ...], int] = {}
@@ -33,7 +33,7 @@ class Factors:
 
 def _whole_number(text: str) -> int | None:
     try:
-        number = float(text.replace(",", "."))  # a spreadsheet may write 4 as 4,0 or 4.0E+00
+        number = float(text.replace(",", "."))  # A spreadsheet may write 4 as 4,0 or 4.0E+00.
     except ValueError:
         return None
     return int(number) if number.is_integer() and number >= 0 else None
@@ -42,7 +42,7 @@ def _whole_number(text: str) -> int | None:
 def _key(case: str, gpu: str) -> tuple[str, ...]:
     try:
         words = split_words(case.replace("\N{NO-BREAK SPACE}", " "))
-    except ValueError:  # a row need not be a command that could run
+    except ValueError:  # A row need not be a command that could run.
         words = [case]
     return " ".join(gpu.casefold().split()), *words
 
@@ -77,5 +77,5 @@ def _header(file: Path, stream: io.StringIO) -> tuple[int, str, list[str]]:
 
 
 def _cell(text: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from taking it for a formula."""
+    """Drop the apostrophe that keeps a spreadsheet from taking the text for a formula."""
     return re.sub(r"^'(?=\s*[=+@-])", "", text.strip()).strip()

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,8 +22,8 @@ from pytest_muster.selection.facts import Facts
 from pytest_muster.selection.plugin import files_of
 from pytest_muster.selection.waives import Waives
 from pytest_muster.tools.ci.cases import Case, read_cases
-from pytest_muster.tools.ci.factors import Factors
-from pytest_muster.tools.ci.orders import Orders
+from pytest_muster.tools.ci.factors import ParallelFactors
+from pytest_muster.tools.ci.plugin import CaseSettings
 
 RETRIES = 1
 TIMEOUT = 2400
@@ -31,16 +31,16 @@ OVERRIDE = "LLM_TEST_PARALLEL_OVERRIDE"
 
 
 @dataclass(frozen=True)
-class Step:
+class CasePlan:
     case: Case
     arguments: Sequence[str]
-    orders: Orders
+    settings: CaseSettings
     report_name: str
     note: str
 
 
-class Planner:
-    """Raises FileError or UsageError for bad input."""
+class JobPlanner:
+    """Owns what all cases of a job share. It raises FileError or UsageError for bad input."""
 
     def __init__(self, config: pytest.Config, arguments: Sequence[str]) -> None:
         self.notes: list[str] = []
@@ -57,7 +57,7 @@ class Planner:
         return [Case(shlex.join(arguments_to_show(self._plain_arguments())) or ".")]
 
     def _plain_arguments(self) -> Iterator[str]:
-        """Those that are not muster's options, nor their values."""
+        """The arguments without muster's options and their values."""
         words, parsed = iter(self._arguments), vars(self._config.known_args_namespace)
         for word in words:
             if not word.startswith("--muster"):
@@ -65,7 +65,9 @@ class Planner:
             elif isinstance(parsed.get(word[2:].replace("-", "_")), str | list):
                 next(words, None)
 
-    def step(self, case: Case, factors: Factors | None, cap: int, run_ray: bool) -> Step:
+    def plan(
+        self, case: Case, factors: ParallelFactors | None, cap: int, run_ray: bool
+    ) -> CasePlan:
         limit = case.time_limit
         defaults = {"retries": str(RETRIES), "timeout": str(TIMEOUT if limit is None else limit)}
         note = f"{OVERRIDE} gives {self._override} slots" if self._override else ""
@@ -74,20 +76,25 @@ class Planner:
             factor = factors.get(case.name, gpu) or factors.get(_other_name(case), gpu)
             if factor:
                 defaults["workers"] = str(min(factor, cap, MOST_WORKERS))
-                note = f"the profile gives {factor} slots" + f", capped at {cap}" * (factor > cap)
+                capped = f", capped at {cap}" if factor > cap else ""
+                note = f"the profile gives {factor} slots{capped}"
             else:
                 machine = gpu or "a machine without GPUs"
                 note = f"not in the profile for {machine}, so it is measured"
-        orders = Orders({CASE: case.name} if case.entry else {}, defaults, self._override, run_ray)
+        settings = CaseSettings(
+            {CASE: case.name} if case.entry else {}, defaults, self._override, run_ray
+        )
         if entry := case.marked_by:
-            orders = replace(
-                orders, markers=dict(entry.markers), file=str(entry.file), line=entry.line
+            settings = replace(
+                settings, markers=dict(entry.markers), file=str(entry.file), line=entry.line
             )
         arguments = [*self._arguments, *case.words]
-        return Step(case, arguments, orders, self._report_name(case, arguments, run_ray), note)
+        return CasePlan(
+            case, arguments, settings, self._report_name(case, arguments, run_ray), note
+        )
 
     def _report_name(self, case: Case, arguments: Sequence[str], run_ray: bool) -> str:
-        """Stages and shards can share a folder, and a job that is repeated replaces its reports."""
+        """The name differs among stages and shards, and is the same when a job is repeated."""
         stage, shard = prefix(self._config), options.read(self._config, "shard", str, "")
         identity = [stage, shard, run_ray, *(a for a in arguments if a != "--muster-resume")]
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
@@ -109,3 +116,27 @@ def _override() -> int | None:
         cause = f"expected a whole number from 1 to {MOST_WORKERS}"
         raise pytest.UsageError(f"{OVERRIDE}={text}: {cause}")
     return int(text) if text else None
+
+
+class _ConfigRead(Exception):
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+
+
+class _StopBeforeConftests:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        raise _ConfigRead(early_config)
+        yield
+
+
+def read_configuration(arguments: Sequence[str]) -> pytest.Config:
+    """The arguments as pytest reads them, with the ini file and PYTEST_ADDOPTS.
+
+    pytest is stopped before it loads a conftest file, which might start a GPU, crash or hang.
+    """
+    try:
+        code = pytest.main(["-p", "muster", *arguments], plugins=[_StopBeforeConftests()])
+    except _ConfigRead as read:
+        return read.config
+    raise SystemExit(code)  # pytest has printed the reason.

@@ -1,10 +1,12 @@
-"""Carries out a job's orders inside a case's pytest, which alone knows the case's ini file."""
+"""Applies a job's settings inside a case's pytest, which alone knows the case's ini file."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Generator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import pytest
@@ -15,34 +17,55 @@ from pytest_muster.selection import marking
 from pytest_muster.selection.entries import Entry
 from pytest_muster.selection.opt_in import OptIns
 from pytest_muster.selection.unstable import UnstableTests
-from pytest_muster.tools.ci.orders import Orders
+
+_VARIABLE = "MUSTER_CASE"
+
+
+@dataclass(frozen=True)
+class CaseSettings:
+    """What a job tells the pytest run of one case, apart from its arguments."""
+
+    properties: dict[str, str] = field(default_factory=dict)  # for the run's record
+    defaults: dict[str, str] = field(default_factory=dict)  # for options that the user left unset
+    workers: int | None = None  # This overrides the ini file, but not the command line.
+    run_ray: bool = False
+    markers: dict[str, str] = field(default_factory=dict)  # on the case's line, for all its tests
+    file: str = ""
+    line: int = 0
+
+    def as_variables(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def received(cls) -> CaseSettings:
+        return cls(**json.loads(os.environ.get(_VARIABLE, "{}")))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
-    config, orders = early_config, Orders.received()
+    config, settings = early_config, CaseSettings.received()
     given = config.known_args_namespace
-    if orders.workers and not options.on_command_line(config, "workers"):
-        _set_workers(config, str(orders.workers))
-    for name, value in orders.defaults.items():
+    if settings.workers and not options.on_command_line(config, "workers"):
+        _set_workers(config, str(settings.workers))
+    for name, value in settings.defaults.items():
         if options.is_set(config, name) or (name == "timeout" and _pytest_timeout_is_set(config)):
             continue
         if name == "workers":
             _set_workers(config, value)
         else:
             setattr(given, f"muster_{name}", value)
-    if orders.run_ray and "ray" in OptIns(config).markers:
+    if settings.run_ray and "ray" in OptIns(config).markers:
         given.muster_enable = [*options.read_all(config, "enable", str), "ray"]
         args[:0] = [f"--muster-enable={marker}" for marker in given.muster_enable]
-    config.stash.setdefault(SUITE_PROPERTIES, {}).update(orders.properties)
-    config.pluginmanager.register(_Case(orders))
-    if "UNSTABLE" in orders.markers:
+    config.stash.setdefault(SUITE_PROPERTIES, {}).update(settings.properties)
+    config.pluginmanager.register(_CasePlugin(settings))
+    if "UNSTABLE" in settings.markers:
         config.pluginmanager.register(UnstableTests(checking=False))
     yield
     # A suite that has this flag in its conftest file skips its Ray tests without it.
-    if orders.run_ray and not parser.parse_known_and_unknown_args(["--run-ray"])[1]:
+    if settings.run_ray and not parser.parse_known_and_unknown_args(["--run-ray"])[1]:
         args.insert(0, "--run-ray")
 
 
@@ -55,16 +78,16 @@ def _pytest_timeout_is_set(config: pytest.Config) -> bool:
     given = config.known_args_namespace
     if not hasattr(given, "timeout_method"):
         return False
-    with contextlib.suppress(TypeError, ValueError):  # pytest-timeout will say what is wrong
+    with contextlib.suppress(TypeError, ValueError):  # pytest-timeout will say what is wrong.
         return given.timeout is not None or bool(
             os.environ.get("PYTEST_TIMEOUT") or config.getini("timeout")
         )
     return True
 
 
-class _Case:
-    def __init__(self, orders: Orders) -> None:
-        self._entry = Entry("", orders.markers, None, Path(orders.file), orders.line)
+class _CasePlugin:
+    def __init__(self, settings: CaseSettings) -> None:
+        self._entry = Entry("", settings.markers, None, Path(settings.file), settings.line)
         self._skipped_a_module = self._deselected = False
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:

@@ -1,78 +1,122 @@
-"""Runs a job's steps in turn. Whenever it is killed, the reports on disk tell the truth."""
+"""Runs a job's cases in turn. Whenever it is killed, the reports on disk are accurate."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import math
+import os
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from pytest_muster.history.location import arguments_to_show
 from pytest_muster.history.records import CASE
+from pytest_muster.processes.child import Child
+from pytest_muster.processes.output import Follower
 from pytest_muster.reports.junit.suites import write_error_report, write_report
 from pytest_muster.tools.ci import outcomes, plugin
-from pytest_muster.tools.ci.launcher import Launcher
-from pytest_muster.tools.ci.outcomes import Outcome
-from pytest_muster.tools.ci.plan import Step
+from pytest_muster.tools.ci.outcomes import CaseExit, CaseOutcome
+from pytest_muster.tools.ci.plan import CasePlan
+from pytest_muster.util.clock import monotonic
 
+_SECONDS_TO_STOP = 60.0  # for pytest to stop its tests and write its report
+_SECONDS_TO_TIDY = 2.0  # for the templates of a pytest that died to remove their files
+_TICK = 0.05
+_ERRORS_KEPT = 16_000
 _UNFINISHED = "muster run was killed, or is still going; `muster report` has the verdicts so far"
 
 
-class Runner:
+class JobRunner:
+    """Owns the job's reports and each case's pytest. `run` takes over the stopping signals."""
+
     def __init__(self, folder: Path, stage: str, say: Callable[[str], None], output: int) -> None:
         """Reports go to `folder`, and what pytest prints to the descriptor `output`."""
-        self.was_interrupted = False
+        self.signals: list[signal.Signals] = []  # those that the job has received
         self._folder = folder
         self._stage = stage
         self._say = say
         self._output = output
 
     def run(
-        self, steps: Sequence[Step], whole: Path | None, properties: Mapping[str, str]
-    ) -> list[Outcome]:
+        self, plans: Sequence[CasePlan], whole: Path | None, properties: Mapping[str, str]
+    ) -> list[CaseOutcome]:
         """An OSError is a failure to write a report."""
-        # First of all, or a job that is killed would leave the green reports of the last one.
+        # These are written first, or a killed job would leave the passing reports of the last one.
         if whole and not (whole.is_fifo() or whole.is_char_device()):
             write_error_report(whole, "run", _UNFINISHED)
-        for step in steps:
-            self._file(step, outcomes.never_ran(self._name(step), "the job did not get this far"))
+        for plan in plans:
+            self._write(plan, outcomes.never_ran(self._name(plan), "the job did not get this far"))
         results = []
-        with tempfile.TemporaryDirectory(prefix="muster-job-") as scratch:
-            launcher = Launcher(Path(scratch), self._output)
-            for number, step in enumerate(steps, 1):
-                if launcher.signals:
-                    reason = f"the job received {launcher.signals[0].name}"
-                    outcome = outcomes.never_ran(self._name(step), reason)
-                elif skip_reason := step.case.skip_reason:
-                    outcome = outcomes.skipped(self._name(step), skip_reason)
-                else:
-                    title = f"case {number}/{len(steps)}: {step.case.name}"
-                    self._say(f"{title} ({step.note})" if step.note else title)
-                    outcome = self._run(step, launcher, Path(scratch, str(number)), properties)
-                self._file(step, outcome)
-                results.append(outcome)
-            self.was_interrupted = bool(launcher.signals)
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda got, _: self.signals.append(signal.Signals(got)))
+        for position, plan in enumerate(plans, 1):
+            if self.signals:
+                reason = f"the job received {self.signals[0].name}"
+                outcome = outcomes.never_ran(self._name(plan), reason)
+            elif skip_reason := plan.case.skip_reason:
+                outcome = outcomes.skipped(self._name(plan), skip_reason)
+            else:
+                title = f"case {position}/{len(plans)}: {plan.case.name}"
+                self._say(f"{title} ({plan.note})" if plan.note else title)
+                outcome = self._run(plan, properties)
+            self._write(plan, outcome)
+            results.append(outcome)
         if whole:
             write_report([suite for outcome in results for suite in outcome.suites], whole)
         return results
 
-    def _run(
-        self, step: Step, launcher: Launcher, draft: Path, properties: Mapping[str, str]
-    ) -> Outcome:
-        write_error_report(self._folder / step.report_name, self._name(step), _UNFINISHED)
-        orders = dataclasses.replace(
-            step.orders, properties={**step.orders.properties, **properties}
-        )
+    def _run(self, plan: CasePlan, properties: Mapping[str, str]) -> CaseOutcome:
+        write_error_report(self._folder / plan.report_name, self._name(plan), _UNFINISHED)
+        settings = replace(plan.settings, properties={**plan.settings.properties, **properties})
+        scratch = Path(tempfile.mkdtemp(prefix="muster-job-"))
+        draft = scratch / "report.xml"
         command = [sys.executable, "-m", "pytest", "-p", "muster", "-p", plugin.__name__]
-        command += ["--muster", *step.arguments, f"--junitxml={draft}"]
-        ending = launcher.run(command, orders.as_variables(), step.case.time_limit or math.inf)
-        return outcomes.ended(self._name(step), ending, draft)
+        command += ["--muster", *plan.arguments, f"--junitxml={draft}"]
+        with Child(
+            command, scratch, os.environ | settings.as_variables(),
+            stdin=None, stdout=self._output, grace=_SECONDS_TO_TIDY,
+        ) as child:  # fmt: skip
+            case_exit = self._watch(child, command, plan.case.time_limit or math.inf)
+            return outcomes.ended(self._name(plan), case_exit, draft)
 
-    def _name(self, step: Step) -> str:
-        return f"{self._stage}/{step.case.name}" if self._stage else step.case.name
+    def _watch(self, child: Child, command: Sequence[str], limit: float) -> CaseExit:
+        """Pass signals on to pytest, show its standard error, and stop it at the limit."""
+        began = monotonic()
+        passed_on, timed_out, kill_at, ended = 0, False, math.inf, None
+        errors = ""
+        with contextlib.closing(Follower(child.log)) as follower:
+            while ended is None:
+                now = monotonic()
+                if passed_on < len(self.signals):
+                    child.send_signal(self.signals[passed_on])
+                    passed_on, kill_at = passed_on + 1, min(kill_at, now + _SECONDS_TO_STOP)
+                elif now > kill_at:
+                    child.send_signal(signal.SIGKILL)
+                elif now - began > limit and kill_at == math.inf:
+                    child.send_signal(signal.SIGTERM)
+                    timed_out, kill_at = True, now + _SECONDS_TO_STOP
+                ended = child.wait(_TICK)
+                if text := _hide_passwords(follower.read(), command):
+                    errors = (errors + text)[-_ERRORS_KEPT:]
+                    with contextlib.suppress(OSError):  # After SIGHUP, the terminal is gone.
+                        print(text, end="", file=sys.stderr, flush=True)
+        return CaseExit(ended.code, ended.seconds, timed_out, errors)
 
-    def _file(self, step: Step, outcome: Outcome) -> None:
+    def _name(self, plan: CasePlan) -> str:
+        return f"{self._stage}/{plan.case.name}" if self._stage else plan.case.name
+
+    def _write(self, plan: CasePlan, outcome: CaseOutcome) -> None:
         for suite in outcome.suites:
-            suite.properties.append((CASE, step.case.name))
-        write_report(outcome.suites, self._folder / step.report_name)
+            suite.properties.append((CASE, plan.case.name))
+        write_report(outcome.suites, self._folder / plan.report_name)
+
+
+def _hide_passwords(text: str, command: Sequence[str]) -> str:
+    """pytest repeats the arguments that it does not know."""
+    for word, shown in zip(command, arguments_to_show(command), strict=True):
+        text = text.replace(word, shown)
+    return text

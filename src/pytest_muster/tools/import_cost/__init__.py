@@ -1,1 +1,1 @@
-"""What an import costs in time and memory, and who is to blame."""
+"""What an import costs in time and memory, and which modules cause that."""

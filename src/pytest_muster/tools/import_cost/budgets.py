@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pytest_muster.tools.import_cost.chains import format_chain
-from pytest_muster.tools.import_cost.cost import ImportCost
+from pytest_muster.tools.import_cost.cost import ImportCost, format_chain
 from pytest_muster.tools.import_cost.measure import as_statement, is_module_name
 from pytest_muster.util.sizes import format_size, parse_size
 

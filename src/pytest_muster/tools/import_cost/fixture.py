@@ -29,7 +29,7 @@ class ImportMeter:
             cost = measure(as_statement(statement), runs=runs, timeout=timeout, path=sys.path)
         except ImportFailedError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        print(cost)  # pytest shows the chains if the test goes on to fail
+        print(cost)  # pytest shows the chains if the test goes on to fail.
         for metric in as_metrics(cost, self._root):
             self._metrics.add(metric)
         return cost

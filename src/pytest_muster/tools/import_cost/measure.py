@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import marshal
 import mmap
 import os
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import textwrap
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 from pytest_muster.machine import cuda
+from pytest_muster.processes.child import Child
 from pytest_muster.processes.tree import describe_exit
 from pytest_muster.tools.import_cost import probe
-from pytest_muster.tools.import_cost.chains import Import, tidy
-from pytest_muster.tools.import_cost.cost import Baseline, ImportCost
+from pytest_muster.tools.import_cost.cost import Baseline, ImportCost, TracedImport, tidy
 
 RUNS = 5
 MOST_RUNS = 100
 TIMEOUT = 300.0
-# The controller lists here what it has set, such as torch's way around starting CUDA.
+# This variable names those that the controller has set, which could hide that CUDA is started.
 ADDED_VARIABLES = "MUSTER_DEFAULTS"
 _TRACING = ("COV_CORE_", "COVERAGE_PROCESS_", "PYTHONINSPECT")
 _BASELINE_RUNS = 3
@@ -67,8 +64,7 @@ def measure(
     # Watching for CUDA takes time and modules, so the warm-up does it.
     warm_up = _run(statement, path, timeout, inspect.getsource(cuda))
     timed = sorted((_run(statement, path, timeout) for _ in range(runs)), key=_seconds)
-    # With no timeout, which would be polled for, and add to the time.
-    bare = [_run("pass", path, None) for _ in range(_BASELINE_RUNS)]
+    bare = [_run("pass", path, TIMEOUT) for _ in range(_BASELINE_RUNS)]
     baseline = Baseline(
         statistics.median(run["lifetime"] for run in bare),
         _peak(bare),
@@ -76,7 +72,7 @@ def measure(
     )
     return ImportCost(
         statement=statement,
-        # Timed from inside, which leaves the interpreter's start out, and its noise too.
+        # The probe times itself, which leaves out the interpreter's start and its noise.
         seconds=statistics.median(map(_seconds, timed)),
         peak_memory_bytes=max(0, _peak(timed) - baseline.peak_memory_bytes),
         cuda_chain=None if warm_up["cuda_chain"] is None else tidy(warm_up["cuda_chain"]),
@@ -85,7 +81,7 @@ def measure(
         samples=tuple(map(_seconds, timed)),
         has_cuda_driver=warm_up["has_cuda_driver"],
         _imports=[
-            Import(name, importer, seconds, pages * mmap.PAGESIZE, worked)
+            TracedImport(name, importer, seconds, pages * mmap.PAGESIZE, worked)
             for name, importer, seconds, pages, worked in timed[(runs - 1) // 2]["imports"]
         ],
     )
@@ -109,45 +105,23 @@ def _environment() -> dict[str, str]:
 
 
 def _run(
-    statement: str, path: Sequence[str] | None, timeout: float | None, cuda_source: str = ""
+    statement: str, path: Sequence[str] | None, timeout: float, cuda_source: str = ""
 ) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(prefix="muster-import-") as name:
-        folder = Path(name)
-        entries = None if path is None else [str(entry) for entry in path]
-        (folder / "order").write_bytes(marshal.dumps((statement, entries, cuda_source)))
-        began = perf_counter()
-        exit_code = _run_probe(folder, timeout)
-        lifetime = perf_counter() - began
+    folder = Path(tempfile.mkdtemp(prefix="muster-import-"))
+    entries = None if path is None else [str(entry) for entry in path]
+    (folder / "request").write_bytes(marshal.dumps((statement, entries, cuda_source)))
+    # `processes.python` would import muster, and the modules that it loads would look free.
+    command = [sys.executable, "-u", "-Xfaulthandler", "-c", inspect.getsource(probe), str(folder)]
+    with Child(command, folder, _environment()) as child:
+        if (ended := child.wait(timeout)) is None:
+            child.dump_stacks(signal.SIGABRT)
         try:
             result: dict[str, Any] = marshal.loads((folder / "result").read_bytes())
         except (FileNotFoundError, EOFError):
-            ending = f"the interpreter {describe_exit(exit_code)}"
-            is_late = timeout and lifetime > timeout
-            result = {"error": f"it took over {timeout:g} s" if is_late else ending}
+            cause = ended and f"the interpreter {describe_exit(ended.code)}"
+            result = {"error": cause or f"it took over {timeout:g} s"}
         if "error" not in result:
-            return result | {"lifetime": lifetime}
-        with open(folder / "output", "rb") as output:
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_SHOWN))
-            said = output.read().decode(errors="replace").strip()
-    evidence = result["error"].rstrip() + (f"\nIts last output:\n{said}" if said else "")
+            return result | {"lifetime": ended.seconds if ended else timeout}
+        output = child.last_output(_OUTPUT_SHOWN).strip()
+    evidence = result["error"].rstrip() + (f"\nIts last output:\n{output}" if output else "")
     raise ImportFailedError(f"{statement} failed:\n{evidence}")
-
-
-def _run_probe(folder: Path, timeout: float | None) -> int:
-    command = [sys.executable, "-u", "-Xfaulthandler", "-c", inspect.getsource(probe), str(folder)]
-    with open(folder / "output", "wb") as output:
-        process = subprocess.Popen(
-            command, env=_environment(), stdin=subprocess.DEVNULL, stdout=output, stderr=output,
-            start_new_session=True,
-        )  # fmt: skip
-    try:
-        return process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGABRT)  # at which faulthandler shows where it is stuck
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(5)
-        return -signal.SIGABRT
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
-        process.wait()

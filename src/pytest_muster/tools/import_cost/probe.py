@@ -1,7 +1,7 @@
 """Runs one statement in a new interpreter, and writes down what it took.
 
 Its source is passed to `python -c`. It uses only what every interpreter has loaded by then, since
-any other module would look free to the statement. The argument is a folder that holds the order.
+any other module would look free to the statement. The argument is a folder that holds the request.
 """
 
 import _thread
@@ -57,7 +57,7 @@ class Tracer:
     def _pages(self) -> int:
         try:
             return int(os.pread(self._statm, 128, 0).split()[1])
-        except (OSError, ValueError, IndexError):  # not Linux, or the statement has closed it
+        except (OSError, ValueError, IndexError):  # Only Linux has it, and code may close it.
             return 0
 
 
@@ -70,7 +70,7 @@ def peak_memory() -> int:
 
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    # Not ru_maxrss, which starts at the peak of the process that started this one.
+    # On Linux, ru_maxrss starts at the peak of the process that started this one.
     with open("/proc/self/status", "rb") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM:"))
 
@@ -93,11 +93,12 @@ def has_cuda_driver() -> bool:
 
 def main() -> None:
     folder, pid = sys.argv.pop(), os.getpid()
-    with open(f"{folder}/order", "rb") as file:
+    with open(f"{folder}/request", "rb") as file:
         statement, path, cuda_source = marshal.load(file)
     cuda: dict[str, Any] = {}
     if cuda_source:
-        sys.path, usual = [entry for entry in sys.path if entry], sys.path  # not the user's files
+        # A file in the current folder could hide a standard module.
+        sys.path, usual = [entry for entry in sys.path if entry], sys.path
         exec(cuda_source, cuda)
         sys.path = usual
     if path is not None:
@@ -115,10 +116,10 @@ def main() -> None:
         result["has_cuda_driver"] = bool(cuda) and has_cuda_driver()
     except BaseException as error:
         result = {"error": describe(error)}
-    if os.getpid() == pid:  # and not a child that the statement forked
+    if os.getpid() == pid:  # A child that the statement forked must not write the result.
         with open(f"{folder}/result", "wb") as out:
             marshal.dump(result, out)
-        # Exit handlers remove temporary files. Threads are not waited for, nor a handler for long.
+        # Exit handlers get 5 s to remove temporary files. Threads are not waited for.
         sys.modules["_signal"].alarm(5)
         __import__("atexit")._run_exitfuncs()
     os._exit(0)

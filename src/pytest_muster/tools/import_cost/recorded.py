@@ -18,7 +18,7 @@ from pytest_muster.tools.import_cost.cost import ImportCost
 from pytest_muster.util.sizes import format_size
 
 _SECONDS, _MEMORY = "import_seconds", "import_peak_memory"
-# What is put down to noise: a share of the earlier figure, and an amount.
+# A rise counts as noise up to this share of the earlier figure plus this amount.
 _TIME_NOISE = (0.10, 0.010)
 _MEMORY_NOISE = (0.05, 2**20)
 
@@ -30,7 +30,7 @@ class Earlier(NamedTuple):
 
 
 def as_metrics(cost: ImportCost, root: Path) -> list[Metric]:
-    # Marked, or work in progress would become the standard that it is compared with.
+    # The label keeps uncommitted work from becoming the figure that it is compared with.
     labels = _labels(cost.statement) | (
         {"tree": "modified"} if has_uncommitted_changes(root) else {}
     )

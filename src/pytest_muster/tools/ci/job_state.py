@@ -17,7 +17,9 @@ from pytest_muster.history.recorder import History
 from pytest_muster.history.resume import NEEDS_HISTORY, what_changed
 
 
-class Attendance:
+class JobState:
+    """Owns the history's record of the job that is under way."""
+
     def __init__(
         self, config: pytest.Config, file: Path, cases: Sequence[str], say: Callable[[str], None]
     ) -> None:
