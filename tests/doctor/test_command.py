@@ -185,3 +185,10 @@ def test_ctrl_c_says_where_a_suite_hangs(suite):
         said = process.communicate(timeout=60)[1]
     assert process.returncode == 2
     assert said.endswith('test_it.py", line 3 in <module>\n')
+
+
+def test_a_module_that_cannot_be_preloaded_is_a_problem(suite):
+    suite.write(test_it=TEST)
+    code, found = doctor(suite, "--muster-preload=absent")
+    assert code == 4
+    assert "there is no module named 'absent'" in json.dumps(found["problems"])

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from pytest_muster.tools.why.shrinking import shrink
+from pytest_muster.tools.why.search import shrink
 
 
 @pytest.mark.parametrize("seed", range(30))

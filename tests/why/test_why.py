@@ -236,3 +236,12 @@ def test_an_interruption_ends_the_trial_too(suite, still_forking):
     suite.file("sent", "")
     result = suite.finish(process)
     assert (result.code, result.output, suite.processes()) == (2, "", [])
+
+
+@pytest.mark.parametrize(("options", "in_trials"), [([], None), (["--muster"], "false")])
+def test_only_the_trials_of_a_muster_run_get_its_variables(suite, options, in_trials):
+    suite.write(
+        test_z="def test_victim(): note(os.environ.get('XLA_PYTHON_CLIENT_PREALLOCATE')); assert 0"
+    )
+    assert why(suite, "--runs=1", *options)["confirmed"]
+    assert suite.notes() == [(in_trials,), (None,), (None,), (None,)]

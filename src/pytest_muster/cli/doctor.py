@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 
 from pytest_muster.cli.common import OK, Parser, show, show_json
 from pytest_muster.history.location import arguments_to_show, without_passwords
-from pytest_muster.processes import tree
-from pytest_muster.tools.doctor.apart import Interrupted
-from pytest_muster.tools.doctor.examination import examine
-from pytest_muster.tools.doctor.findings import Collection, Findings, Machine, Start
-from pytest_muster.tools.import_cost.chains import format_chain
+from pytest_muster.tools.doctor.examine import LoadInterrupted, examine
+from pytest_muster.tools.doctor.findings import Collection, Findings, MachineSummary, StartSummary
+from pytest_muster.tools.import_cost.cost import format_chain
 from pytest_muster.util.sizes import format_size
 from pytest_muster.util.text import counted
 
@@ -36,23 +32,19 @@ def main(arguments: list[str]) -> int:
     options, for_pytest = parser.parse_known_args(arguments)
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.default_int_handler)
-    tree.adopt_orphans()
-    with tempfile.TemporaryDirectory(prefix="muster-doctor-", ignore_cleanup_errors=True) as folder:
-        try:
-            findings = examine(for_pytest, Path(folder))
-        except KeyboardInterrupt as interrupt:
-            if isinstance(interrupt, Interrupted) and interrupt.stack:
-                heading = "interrupted while the suite was loading, at:"
-                print(heading, *interrupt.stack, sep="\n  ", file=sys.stderr)
-            return pytest.ExitCode.INTERRUPTED
-        finally:
-            tree.kill_descendants()
+    try:
+        findings = examine(for_pytest)
+    except KeyboardInterrupt as interrupt:
+        if isinstance(interrupt, LoadInterrupted) and interrupt.stack:
+            heading = "interrupted while the suite was loading, at:"
+            print(heading, *interrupt.stack, sep="\n  ", file=sys.stderr)
+        return pytest.ExitCode.INTERRUPTED
     for problem in findings.problems:
         problem.details = [_without_secrets(line, for_pytest) for line in problem.details]
     if options.json:
         show_json(asdict(findings))
     else:
-        show(_account(findings))
+        show(_as_text(findings))
     return findings.problems[0].exit_code if findings.problems else OK
 
 
@@ -63,7 +55,7 @@ def _without_secrets(line: str, arguments: list[str]) -> str:
     return without_passwords(line)
 
 
-def _account(findings: Findings) -> Iterator[str]:
+def _as_text(findings: Findings) -> Iterator[str]:
     yield from _machine(findings.machine)
     if findings.start:
         yield from ("", *_start(findings.start))
@@ -75,16 +67,18 @@ def _account(findings: Findings) -> Iterator[str]:
 
 
 def _rest(count: int, things: str) -> list[str]:
-    return [f"  and {count - _MOST_SHOWN} more {things}; --json has all"] * (count > _MOST_SHOWN)
+    hidden = count - _MOST_SHOWN
+    return [f"  and {hidden} more {things}; --json has all"] if hidden > 0 else []
 
 
-def _machine(machine: Machine) -> Iterator[str]:
+def _machine(machine: MachineSummary) -> Iterator[str]:
     slots = f" for {counted(machine.slots, 'slot')}" if machine.slots else ""
     total, budget = map(format_size, (machine.memory_bytes, machine.memory_budget_bytes))
     yield f"machine: {counted(machine.cores, 'core')}{slots}; {total} of RAM, {budget} to use"
     for gpu in machine.gpus:
         sizes = f"{format_size(gpu.free)} free of {format_size(gpu.total)}"
-        yield f"  GPU {gpu.index}: {gpu.model}, {sizes}{', one process at a time' * gpu.exclusive}"
+        sharing = ", one process at a time" if gpu.exclusive else ""
+        yield f"  GPU {gpu.index}: {gpu.model}, {sizes}{sharing}"
     if not machine.gpus:
         yield "  the GPU driver does not work" if machine.gpu_error else "  no GPU is visible"
     names = [name for name, missing in machine.backends.items() if not missing]
@@ -92,7 +86,7 @@ def _machine(machine: Machine) -> Iterator[str]:
     yield from (f"  {missing}" for missing in machine.backends.values() if missing)
 
 
-def _start(start: Start) -> Iterator[str]:
+def _start(start: StartSummary) -> Iterator[str]:
     if start.workers is None:
         reason = "" if start.obstacles else ", because of -n0, --pdb or --trace"
         yield f"start: tests run in the pytest process{reason}"

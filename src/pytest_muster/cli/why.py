@@ -29,9 +29,9 @@ from pytest_muster.history.location import (
     without_passwords,
 )
 from pytest_muster.history.records import Run
-from pytest_muster.tools.why import orders
-from pytest_muster.tools.why.collected import Answer, PytestError, Question, ask
-from pytest_muster.tools.why.inquiry import Finding, InquiryError
+from pytest_muster.tools.why import predecessors
+from pytest_muster.tools.why.explain import Answer, PytestError, Question, ask
+from pytest_muster.tools.why.search import Finding, SearchError
 
 _MOST_RUNS = 10_000
 
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
     add_history_option(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options, for_pytest = parser.parse_known_args(arguments)
-    # Now, so that a wrong one is refused before the suite is collected.
+    # The history is found first, so that a wrong one is refused before the suite is collected.
     asked_for = options.history is not None
     history = (
         find_history(options.history) if asked_for and locate_history(options.history) else None
@@ -64,14 +64,14 @@ def main(arguments: list[str]) -> int:
         answer = ask(question, _progress())
     except KeyboardInterrupt:
         return pytest.ExitCode.INTERRUPTED
-    except (InquiryError, pytest.UsageError) as error:
+    except (SearchError, pytest.UsageError) as error:
         if isinstance(error, PytestError):
             print(*map(without_passwords, error.lines), sep="\n", file=sys.stderr)
         raise CommandError(without_passwords(str(error))) from None
     if options.json:
         show_json(_as_json(answer))
     else:
-        show(_account(answer))
+        show(_as_text(answer))
     return OK if answer.finding.failures else FAILED
 
 
@@ -91,7 +91,8 @@ def _seconds(text: str) -> float:
 def _progress() -> Callable[[str], None]:
     if not sys.stderr.isatty():
         return lambda text: None
-    terminal = open(os.dup(2), "w")  # noqa: SIM115 - as stderr itself is taken from pytest
+    # The descriptor is copied, because stderr goes to a file while pytest runs.
+    terminal = open(os.dup(2), "w")  # noqa: SIM115
     return lambda text: print(f"{text} ...", file=terminal, flush=True)
 
 
@@ -99,11 +100,11 @@ def _last_run_in(history: Location | None, test: str) -> Run | None:
     if history is None:
         return None
     with open_history(history) as db:
-        return orders.last_run_of(db, test)
+        return predecessors.last_run_of(db, test)
 
 
 def _suites_last_run(config: pytest.Config, typed: str | None, test: str) -> Run | None:
-    """From where a run with these arguments records. Nobody asked for it, so it may be missing."""
+    """Look in the history that a run with these arguments would write. It may be missing."""
     try:
         found = parse_location(typed or config.getini("muster_history") or str(DEFAULT))
     except ValueError as error:
@@ -113,7 +114,7 @@ def _suites_last_run(config: pytest.Config, typed: str | None, test: str) -> Run
     if isinstance(found, Server):
         with contextlib.suppress(CommandError):
             return _last_run_in(found, test)
-        found = config.rootpath / DEFAULT  # has the runs that could not reach it either
+        found = config.rootpath / DEFAULT  # Runs that cannot reach the server record here.
     path = found and (config.invocation_params.dir if typed else config.rootpath) / found
     return _last_run_in(path, test) if path and path.is_file() else None
 
@@ -139,9 +140,9 @@ def _as_json(answer: Answer) -> dict[str, object]:
     }
 
 
-def _account(answer: Answer) -> list[str]:
+def _as_text(answer: Answer) -> list[str]:
     finding = answer.finding
-    lines = [f"left out {test}: {fate}" for test, fate in answer.left_out.items()]
+    lines = [f"left out {test}: {cause}" for test, cause in answer.left_out.items()]
     if answer.not_forked_because:
         lines.append(f"used new interpreters, because {answer.not_forked_because}")
     lines += _verdict(answer.test, finding)

@@ -1,1 +1,1 @@
-"""`muster doctor`: foretells how a run of a suite would start, without running a test."""
+"""`muster doctor`: shows how a run of a suite would start, without running a test."""

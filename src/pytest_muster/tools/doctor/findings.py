@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pytest_muster.machine.gpus import Gpu
+from pytest_muster.config.settings import Settings
+from pytest_muster.frameworks.backends import BUILT_IN
+from pytest_muster.machine import limits
+from pytest_muster.machine.gpus import Gpu, GpuError, open_driver
+from pytest_muster.startup.rules import missing_framework
 
 
 @dataclass
@@ -12,19 +18,19 @@ class Problem:
     """Something that would make a run fail."""
 
     message: str
-    exit_code: int  # that of such a run
+    exit_code: int  # the exit code of such a run
     details: list[str] = field(default_factory=list)
 
 
 @dataclass
-class Machine:
+class MachineSummary:
     cores: int
     slots: int | None  # None where the suite's options could not be read
     memory_bytes: int
     memory_budget_bytes: int
     gpus: list[Gpu]
     gpu_error: str | None
-    backends: dict[str, str | None]  # each with what it lacks
+    backends: dict[str, str | None]  # for each name, what is missing to use it
 
 
 @dataclass
@@ -39,7 +45,7 @@ class Obstacle:
 
 
 @dataclass
-class Start:
+class StartSummary:
     asked: str
     workers: str | None  # None where tests run in the pytest process
     ranks: str | None  # None for a suite without any
@@ -49,7 +55,7 @@ class Start:
 
 
 @dataclass
-class Part:
+class TimedPart:
     name: str
     seconds: float
 
@@ -64,13 +70,36 @@ class SlowImport:
 class Collection:
     tests: int
     seconds: float
-    parts: list[Part]  # slowest first; they add up to `seconds`
+    parts: list[TimedPart]  # slowest first; they add up to `seconds`
     imports: list[SlowImport]
 
 
 @dataclass
 class Findings:
-    machine: Machine
-    start: Start | None = None
+    machine: MachineSummary
+    start: StartSummary | None = None
     collection: Collection | None = None
     problems: list[Problem] = field(default_factory=list)
+
+
+def detect_machine(
+    settings: Settings | None = None, added_backends: Iterable[str] = ()
+) -> MachineSummary:
+    """The cores, RAM, GPUs and back ends that a run would have."""
+    gpus, gpu_error = [], None
+    try:
+        if driver := open_driver(os.environ):
+            gpus = driver.gpus
+            driver.close()
+    except GpuError as error:
+        gpu_error = str(error)
+    total, available = limits.memory()
+    return MachineSummary(
+        cores=settings.cores if settings else limits.cores(),
+        slots=settings.slots if settings else None,
+        memory_bytes=total,
+        memory_budget_bytes=(settings and settings.memory) or available,
+        gpus=gpus,
+        gpu_error=gpu_error,
+        backends={name: missing_framework(name) for name in (*BUILT_IN, *added_backends)},
+    )

@@ -12,8 +12,8 @@ from typing import Any
 
 import pytest
 
-from pytest_muster.tools.doctor.findings import Collection, Part, SlowImport
-from pytest_muster.tools.import_cost.chains import Chain, Import, heaviest
+from pytest_muster.tools.doctor.findings import Collection, SlowImport, TimedPart
+from pytest_muster.tools.import_cost.cost import Chain, TracedImport, heaviest
 from pytest_muster.tools.import_cost.probe import Tracer
 from pytest_muster.util.clock import monotonic
 
@@ -21,7 +21,7 @@ _PLUGINS, _REST = "loading plugins", "hooks, and finding files"
 
 
 class Stopwatch:
-    """A plugin. Each lap ends where a part has loaded, so the parts add up to the whole."""
+    """A plugin that owns the times. Each lap ends as a part has loaded, so none is lost."""
 
     def __init__(self) -> None:
         self._tracer = Tracer(None)
@@ -66,9 +66,9 @@ class Stopwatch:
             is_the_file = _file_of(sys.modules.get(chain[0])) == part
             return [name(part), *chain[is_the_file:]]
 
-        parts = [Part(name(part), seconds) for part, seconds in self._seconds.items()]
+        parts = [TimedPart(name(part), seconds) for part, seconds in self._seconds.items()]
         parts.sort(key=lambda part: -part.seconds)
-        weights = heaviest([Import(*each) for each in self._tracer.imports], "seconds", total)
+        weights = heaviest([TracedImport(*each) for each in self._tracer.imports], "seconds", total)
         slow = [SlowImport(from_its_file(chain), seconds) for chain, seconds in weights]
         return Collection(len(session.items), total, parts, [it for it in slow if it.chain[1:]])
 

@@ -1,1 +1,1 @@
-"""`muster why`: runs a test in different company until its failure is explained."""
+"""`muster why`: runs a test alone and after others, until its failure is explained."""

@@ -20,6 +20,8 @@ def without_shuffling(config: pytest.Config) -> list[str]:
 
 
 class Commands:
+    """Owns the options that every reproducing command of one suite shares."""
+
     def __init__(
         self, session: pytest.Session, arguments: Sequence[str], *, was_distributed: bool
     ) -> None:
@@ -32,7 +34,7 @@ class Commands:
             self._options.append("-n0")
         elif config.getini("muster"):
             self._options += ["-o", "muster=false"]
-        elif is_configured:  # in addopts, which no option takes back
+        elif is_configured:  # It is set in addopts, which no option can undo.
             self._options += ["--muster-workers=1", "--muster-group=file"]
         self._options += without_shuffling(config)
 

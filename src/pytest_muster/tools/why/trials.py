@@ -14,8 +14,9 @@ from pytest_muster.processes.output import tail
 from pytest_muster.processes.reaper import Exited
 from pytest_muster.processes.supervisor import GangProcesses, Gone
 from pytest_muster.scheduling.model import Shape
+from pytest_muster.startup.environment import Changes
 from pytest_muster.startup.hidden import Stale
-from pytest_muster.tools.why.subject import Began, Ended, TrialSpec
+from pytest_muster.tools.why.trial_main import TargetResult, TrialSpec, TrialTestStarted
 from pytest_muster.util.clock import monotonic
 
 _SECONDS_TO_EXIT = 5.0
@@ -26,7 +27,7 @@ _LONGEST_WAIT = 3600.0
 class Trial(NamedTuple):
     outcome: str  # the target's: passed, failed, skipped, or "not run"
     message: str
-    obstacle: str | None = None  # the earlier test that crashed or hung
+    blocker: str | None = None  # the earlier test that crashed or hung
 
     @property
     def failed(self) -> bool:
@@ -35,22 +36,23 @@ class Trial(NamedTuple):
 
 @dataclass
 class Trials:
+    """Owns the processes of each trial, from its start until all of them are gone."""
+
     policy: StartPolicy
     target: str
     arguments: Sequence[str]
     limit_of: Callable[[str | None], float]  # seconds for a test, or for starting up
+    undo: Changes  # restores the variables that the user had before the controller's were set
     count: int = 0
 
     def after(self, earlier: Sequence[str]) -> Trial:
         """Run the target after these tests, with the whole suite collected."""
-        is_cold = self.policy.mode == "spawn"
-        return self._run(
-            TrialSpec([*self.arguments], self.target, [*earlier, self.target], is_cold)
-        )
+        order, is_spawn = [*earlier, self.target], self.policy.mode == "spawn"
+        return self._run(TrialSpec([*self.arguments], self.target, order, is_spawn, {}))
 
     def command(self, arguments: Sequence[str]) -> Trial:
-        """Run pytest with exactly these arguments, in a new interpreter."""
-        return self._run(TrialSpec([*arguments], self.target, None, is_cold=True))
+        """Run pytest with exactly these arguments, as the user's shell would."""
+        return self._run(TrialSpec([*arguments], self.target, None, True, self.undo))
 
     def _run(self, spec: TrialSpec) -> Trial:
         self.count += 1
@@ -59,7 +61,7 @@ class Trials:
         return trial
 
     def _attempt(self, spec: TrialSpec) -> Trial | None:
-        """None if a preloaded library has turned out unfit."""
+        """None if the trial must be repeated, because a preloaded library has turned out unfit."""
         policy, supervisor = self.policy, self.policy.templates.supervisor
         folder = supervisor.folder / str(self.count)
         folder.mkdir()
@@ -90,34 +92,33 @@ class Trials:
 
     def _watch(self, gang: GangProcesses, folder: Path) -> tuple[Trial, list[Stale]]:
         running: str | None = None
-        result: Ended | None = None
+        result: TargetResult | None = None
         stale: list[Stale] = []
-        fate = ""
+        cause = ""
         limit = self.limit_of(None)
         deadline = monotonic() + limit
-        while not fate:
-            is_late = (
-                monotonic() >= deadline
-            )  # This comes first, so that all news until then counts.
+        while not cause:
+            # The clock is read first, so that every message sent before the deadline counts.
+            is_late = monotonic() >= deadline
             wait = max(0, min(deadline - monotonic(), _LONGEST_WAIT))
             for _, _, event in self.policy.templates.supervisor.poll(wait):
                 match event:
-                    case Began(test):
+                    case TrialTestStarted(test):
                         running, limit = test, self.limit_of(test)
                         deadline = monotonic() + limit
-                    case Ended(outcome):
+                    case TargetResult(outcome):
                         result = event
-                        if outcome != "failed":  # A failure is told before its teardown.
+                        if outcome != "failed":  # A failure is reported before its teardown.
                             deadline = monotonic() + _SECONDS_TO_EXIT
                     case Stale():
                         stale.append(event)
                     case Exited() | Gone():
-                        fate = f"its process {tree.describe_exit(gang.exit_codes.get(0, 1))}"
-            if is_late and not fate and monotonic() >= deadline:
-                fate = f"it was still running after {limit:g} s"
+                        cause = f"its process {tree.describe_exit(gang.exit_codes.get(0, 1))}"
+            if is_late and not cause and monotonic() >= deadline:
+                cause = f"it was still running after {limit:g} s"
         if result:
             return Trial(*result), stale
         if running == self.target:
-            return Trial("failed", fate), stale
+            return Trial("failed", cause), stale
         last_line = tail(folder / "output").strip().rpartition("\n")[2]
-        return Trial("not run", fate if running else f"{fate}: {last_line}", running), stale
+        return Trial("not run", cause if running else f"{cause}: {last_line}", running), stale

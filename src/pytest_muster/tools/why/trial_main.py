@@ -1,4 +1,4 @@
-"""The inside of a trial: a process that runs some tests and tells what becomes of one of them."""
+"""What runs in a trial's process: some tests in order, with a report on one of them."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
-from pytest_muster.compat import pytest_internals, xdist
+from pytest_muster.compat import cpython, pytest_internals, xdist
 from pytest_muster.config.ids import bare_id
+from pytest_muster.processes import python
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.output import redirect
-from pytest_muster.startup import lifecycle, serving
+from pytest_muster.startup import environment, lifecycle, serving
 from pytest_muster.startup.hidden import HiddenModules
 from pytest_muster.startup.preloading import Preloader
 
@@ -29,24 +30,24 @@ _OVERRULED = {
 _SPEC_OF_MAIN = ModuleSpec("pytest.__main__", None)
 
 
-class Began(NamedTuple):
+class TrialTestStarted(NamedTuple):
     test: str
 
 
-class Ended(NamedTuple):
+class TargetResult(NamedTuple):
     """The target's result."""
 
     outcome: str  # passed, failed or skipped
     message: str
 
 
-class Harmless:
-    """A plugin for every pytest session that the inquiry starts."""
+class NoSideEffects:
+    """A plugin that keeps a session from writing a real run's files or waiting for input."""
 
     def __init__(self, base_temp: Path, *, serial: bool) -> None:
         self._base_temp = base_temp
         self._serial = serial
-        self.was_distributed = False
+        self.given_processes: int | str | None = None  # the value of `-n`
         self.given_history: str | None = None
 
     def _overrule(self, given: Any) -> None:
@@ -54,9 +55,11 @@ class Harmless:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
-        self._overrule(early_config.known_args_namespace)
+        given = early_config.known_args_namespace
+        self._overrule(given)
+        self.given_processes = getattr(given, "numprocesses", None)
         if self._serial:
-            early_config.known_args_namespace.numprocesses = 0  # keeps the controller away
+            given.numprocesses = 0  # No controller starts under `-n0`.
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -64,14 +67,16 @@ class Harmless:
         self.given_history = getattr(config.option, "muster_history", None)
         self._overrule(config.option)
         config.option.basetemp = self._base_temp
-        self.was_distributed = bool(getattr(config.option, "numprocesses", None))
+        self.given_processes = getattr(config.option, "numprocesses", None)
         if self._serial:
             config.known_args_namespace.numprocesses = 0
             xdist.stand_down(config)
         return (yield)
 
 
-class Witness:
+class ResultReporter:
+    """A plugin that puts the tests in order, and sends the target's result to the owner."""
+
     def __init__(self, channel: Channel, target: str, order: Sequence[str] | None) -> None:
         """Without an `order`, tests run as the command line has them."""
         self._channel = channel
@@ -79,7 +84,7 @@ class Witness:
         self._order = order
         self._pid = os.getpid()
         self._ids: dict[str, str] = {}
-        self._result = Ended("passed", "")
+        self._result = TargetResult("passed", "")
 
     def _arrange(self, session: pytest.Session) -> None:
         self._ids = {item.nodeid: bare_id(item) for item in session.items}
@@ -94,21 +99,21 @@ class Witness:
         return (yield)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._channel.send(Began(self._ids.get(nodeid, nodeid)))
+        self._channel.send(TrialTestStarted(self._ids.get(nodeid, nodeid)))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if os.getpid() != self._pid:
-            os._exit(0)  # a test forked, and its child has returned to pytest
+            os._exit(0)  # A test has forked, and its child has returned to pytest.
         if self._ids.get(report.nodeid) != self._target:
             return
         is_skip = report.skipped and type(report) is pytest.TestReport
         if self._result.outcome != "failed" and (report.failed or is_skip):
-            self._result = Ended(report.outcome, _gist(report))
+            self._result = TargetResult(report.outcome, _summary(report))
         if report.failed or report.when == "teardown":
             self._channel.send(self._result)
 
 
-def _gist(report: pytest.TestReport) -> str:
+def _summary(report: pytest.TestReport) -> str:
     if hasattr(report, "wasxfail"):
         return "it is expected to fail"
     if isinstance(report.longrepr, tuple):
@@ -120,7 +125,8 @@ class TrialSpec(NamedTuple):
     arguments: list[str]
     target: str
     order: list[str] | None
-    is_cold: bool  # It runs in a new interpreter.
+    in_new_interpreter: bool
+    variables: environment.Changes  # to apply before that interpreter starts
 
     def save(self, folder: Path) -> None:
         (folder / "trial.json").write_text(json.dumps(self))
@@ -138,20 +144,26 @@ def serve(run_folder: str, channel: str) -> NoReturn:
     for stream in 1, 2:
         redirect(stream, Path(forked.folder, "output"))
     serving.forget_our_hash_seed()
-    if TrialSpec.read(Path(forked.folder)).is_cold:
+    if (spec := TrialSpec.read(Path(forked.folder))).in_new_interpreter:
+        environment.apply(spec.variables)
         os.set_inheritable(forked.channel, True)
-        command = serving.command(__name__, "run", sys.path, forked.folder, forked.channel)
+        command = python.command(
+            __name__, "run", forked.folder, forked.channel,
+            path=sys.path, flags=cpython.interpreter_flags(),
+        )  # fmt: skip
         os.execv(sys.executable, command)
     lifecycle.reset_after_fork(preloader)
     run(forked.folder, str(forked.channel), preloader)
 
 
 def run(folder: str, descriptor: str, preloader: Preloader | None = None) -> NoReturn:
-    arguments, target, order, _ = TrialSpec.read(Path(folder))
+    arguments, target, order, *_ = TrialSpec.read(Path(folder))
     channel, preloader = Channel(adopt(int(descriptor))), preloader or Preloader()
     HiddenModules(preloader, channel.send)
     sys.argv[:] = ["pytest", *arguments]
     vars(sys.modules["__main__"]).update(__file__=pytest.__file__, __spec__=_SPEC_OF_MAIN)
-    harmless = Harmless(Path(folder, "tmp"), serial=order is not None)
-    status = pytest.main(arguments, plugins=[harmless, Witness(channel, target, order)])
+    no_side_effects = NoSideEffects(Path(folder, "tmp"), serial=order is not None)
+    status = pytest.main(
+        arguments, plugins=[no_side_effects, ResultReporter(channel, target, order)]
+    )
     lifecycle.end_interpreter(preloader, int(status))

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pytest_muster.tools.why.commands import Commands
-from pytest_muster.tools.why.shrinking import shrink
 from pytest_muster.tools.why.trials import Trial, Trials
+from pytest_muster.util.clock import monotonic
 
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS_OF_RUNS = 5, 20, 10.0
 _CONFIRMATIONS = 3
 
 Verdict = Literal["alone", "flaky", "polluted", "outside", "skipped", "not-reproduced"]
+T = TypeVar("T")
 
 
-class InquiryError(Exception):
+class SearchError(Exception):
     """The test cannot be examined; the text says why."""
 
 
@@ -26,19 +26,21 @@ class Finding:
     verdict: Verdict
     message: str = ""  # the failure's first line
     failures: int = 0
-    runs: int = 0  # in the company that the verdict names
+    runs: int = 0  # of the kind that the verdict names
     after: list[str] = field(default_factory=list)  # tests that must run first
     imported: list[str] = field(default_factory=list)  # files that need only be collected
-    order: str = ""  # in which the culprits were sought
+    order: str = ""  # the name of the order that was searched
     arguments: list[str] = field(default_factory=list)
-    confirmed: bool = False  # the command failed when it was tried
+    confirmed: bool = False  # whether the command failed when it was tried
 
 
 def _failures(trials: Sequence[Trial]) -> int:
     return sum(trial.failed for trial in trials)
 
 
-class Inquiry:
+class CauseSearch:
+    """Owns the search for one failure's cause: the test itself, chance, or earlier tests."""
+
     def __init__(
         self, trials: Trials, commands: Commands, runs: int | None, say: Callable[[str], None]
     ) -> None:
@@ -53,13 +55,13 @@ class Inquiry:
         self._say("running it alone")
         alone = self._repeat(lambda: self._trials.after([]))
         if alone[0].outcome == "not run":
-            raise InquiryError(f"the test could not be run: {alone[0].message}")
+            raise SearchError(f"the test could not be run: {alone[0].message}")
         if _failures(alone) == len(alone):
             return self._without_earlier_tests(alone)
         if _failures(alone):
             return self._finding("flaky", alone)
         for name, earlier in orders.items():
-            if finding := self._seek_polluters(earlier, alone):
+            if finding := self._find_polluters(earlier, alone):
                 finding.order = name
                 return finding
         if all(trial.outcome == "skipped" for trial in alone):
@@ -75,8 +77,8 @@ class Inquiry:
         if self._runs:
             return [run() for _ in range(self._runs)]
         trials: list[Trial] = []
-        deadline = time.monotonic() + _SECONDS_OF_RUNS
-        while len(trials) < (_MOST_RUNS if time.monotonic() < deadline else _FEWEST_RUNS):
+        deadline = monotonic() + _SECONDS_OF_RUNS
+        while len(trials) < (_MOST_RUNS if monotonic() < deadline else _FEWEST_RUNS):
             trials.append(run())
         return trials
 
@@ -100,7 +102,7 @@ class Inquiry:
         return finding
 
     def _without_earlier_tests(self, alone: list[Trial]) -> Finding:
-        """It always fails once the suite is collected. That may be another file's doing."""
+        """The test always fails once the suite is collected. Another file's import may be why."""
         self._say("running it in new interpreters")
         fresh = [self._command([]) for _ in range(_CONFIRMATIONS)]
         if _failures(fresh) == len(fresh):
@@ -124,15 +126,15 @@ class Inquiry:
         is_steady = all(fails(needed) and not fails([]) for _ in range(_CONFIRMATIONS - 1))
         return needed if is_steady else []
 
-    def _seek_polluters(self, earlier: list[str], alone: list[Trial]) -> Finding | None:
+    def _find_polluters(self, earlier: list[str], alone: list[Trial]) -> Finding | None:
         while earlier := [test for test in earlier if test not in self.left_out]:
             self._say(f"running it after {len(earlier)} earlier tests")
             first = self._trials.after(earlier)
             if first.failed:
                 return self._narrow(earlier, first, alone)
-            if first.obstacle not in earlier:
+            if first.blocker not in earlier:
                 break
-            self.left_out[first.obstacle] = first.message
+            self.left_out[first.blocker] = first.message
         return None
 
     def _narrow(self, earlier: list[str], first: Trial, alone: list[Trial]) -> Finding:
@@ -142,7 +144,7 @@ class Inquiry:
         culprits = shrink(earlier, lambda tests: self._trials.after(tests).failed)
         again = [self._trials.after(culprits) for _ in range(_CONFIRMATIONS)]
         if _failures(again) < len(again):
-            # Chance may have led the search, so that these tests are innocent.
+            # A flaky failure may have misled the bisection, so these tests may not be the cause.
             again += self._repeat(lambda: self._trials.after(culprits))
             alone = alone + self._repeat(lambda: self._trials.after([]))
             if _failures(alone):
@@ -163,3 +165,23 @@ class Inquiry:
         if _failures(later) == len(later):
             return self._finding("outside", later)
         return self._finding("flaky", alone + later)
+
+
+def shrink(members: Sequence[T], fails: Callable[[list[T]], bool]) -> list[T]:
+    """A part of `members`, in order, that fails and from which no member can be dropped.
+
+    The whole list must fail, and the empty list must pass. Dropping ever smaller chunks is
+    bisection if one member is to blame. It also works if several are, or if one undoes another.
+    """
+    kept, size = list(members), len(members)
+    while len(kept) > 1:
+        size, before, start = (min(size, len(kept)) + 1) // 2, len(kept), 0
+        while start < len(kept):
+            rest = kept[:start] + kept[start + size :]
+            if rest and fails(rest):
+                kept = rest
+            else:
+                start += size
+        if size == 1 and len(kept) == before:
+            break
+    return kept

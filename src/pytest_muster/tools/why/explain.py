@@ -1,4 +1,4 @@
-"""Collects the suite once, in this process, and holds the inquiry where the tests would run."""
+"""Collects the suite once, in this process, and searches for the cause in place of a run."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import math
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,21 +17,21 @@ from pytest_muster import keys, options
 from pytest_muster.compat import timeouts
 from pytest_muster.config.ids import bare_id
 from pytest_muster.config.settings import Settings
-from pytest_muster.controller.start_policy import StartPolicy
+from pytest_muster.controller.loading import LoadingPlugin, SuiteLoad
 from pytest_muster.history.records import Run
 from pytest_muster.markers.requests import Requests
 from pytest_muster.processes.output import sent_to, tail
 from pytest_muster.selection.nearest import Names
-from pytest_muster.startup.imports import ImportLog
-from pytest_muster.tools.why import orders, subject
+from pytest_muster.startup import environment
+from pytest_muster.tools.why import predecessors, trial_main
 from pytest_muster.tools.why.commands import Commands, without_shuffling
-from pytest_muster.tools.why.inquiry import Finding, Inquiry, InquiryError
-from pytest_muster.tools.why.subject import Harmless
+from pytest_muster.tools.why.search import CauseSearch, Finding, SearchError
+from pytest_muster.tools.why.trial_main import NoSideEffects
 from pytest_muster.tools.why.trials import Trials
 
 _USUAL_LIMIT = 60.0
-_LEAST_PATIENCE = 120.0
 _LINES_SHOWN = 25
+_ORDINARY_WORKER = ("", 1)  # no back end, one rank
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,8 @@ class Question:
     arguments: Sequence[str]
     runs: int | None
     timeout: float | None
-    last_run: Callable[[pytest.Config, str | None, str], Run | None]  # --muster-history, a test
+    # Its arguments are the config, the value of --muster-history and the test.
+    last_run: Callable[[pytest.Config, str | None, str], Run | None]
 
 
 @dataclass
@@ -54,8 +54,8 @@ class Answer:
     recorded_arguments: list[str] = field(default_factory=list)
 
 
-class PytestError(InquiryError):
-    """pytest never got as far as the test. `lines` are its last words."""
+class PytestError(SearchError):
+    """pytest never got as far as the test. `lines` are its last output."""
 
     def __init__(self, message: str, lines: Sequence[str]) -> None:
         super().__init__(message)
@@ -65,41 +65,60 @@ class PytestError(InquiryError):
 def ask(question: Question, say: Callable[[str], None]) -> Answer:
     with tempfile.TemporaryDirectory(prefix="muster-why-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        host = _Host(question, folder, say)
+        explainer = _Explainer(question, folder, say)
         sys.argv[:] = ["pytest", *question.arguments]
         with sent_to(folder / "output"):
             try:
-                code = pytest.main(list(question.arguments), plugins=[host.harmless, host])
+                code = pytest.main(
+                    list(question.arguments), plugins=[explainer.no_side_effects, explainer]
+                )
             finally:
                 sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-        if host.answer:
-            return host.answer
-        if host.error:
-            raise host.error
+        if explainer.answer:
+            return explainer.answer
+        if explainer.error:
+            raise explainer.error
         if code == pytest.ExitCode.INTERRUPTED:
             raise KeyboardInterrupt
         lines = tail(folder / "output").strip().splitlines()[-_LINES_SHOWN:]
         raise PytestError(f"pytest ended with status {int(code)} before it ran the test", lines)
 
 
-class _Host:
+class _Explainer(LoadingPlugin):
+    """Owns the session that collects the suite, and the answer that it arrives at."""
+
     def __init__(self, question: Question, folder: Path, say: Callable[[str], None]) -> None:
+        super().__init__(self._begin_load)
         self.answer: Answer | None = None
         self.error: Exception | None = None
-        self.harmless = Harmless(folder / "tmp", serial=True)
+        self.no_side_effects = NoSideEffects(folder / "tmp", serial=True)
         self._question = question
         self._say = say
         self._origin = keys.InitialState()
-        self._began = time.monotonic()
         file, *self._names = question.test.split("::", 1)
         self._file = Path(os.path.abspath(file))
         self._arguments = list(question.arguments)
-        self._collection_errors: list[pytest.CollectReport] = []
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
-        self._imports = ImportLog()
-        early_config.add_cleanup(self._imports.stop)
+    def _begin_load(self, config: pytest.Config) -> SuiteLoad:
+        # The number of threads that a worker gets depends on `-n`.
+        config.known_args_namespace.numprocesses = self.no_side_effects.given_processes or None
+        try:
+            settings = Settings.read(config)
+        except pytest.UsageError as error:
+            self.error = error
+            raise
+        finally:
+            config.known_args_namespace.numprocesses = 0
+        settings = replace(settings, start="spawn" if settings.start == "spawn" else "preload")
+        config.stash[keys.INITIAL_STATE] = self._origin
+        # A failure under plain pytest happened without the variables that a controller sets.
+        has_controller = options.wants_controller(config) and (
+            self.no_side_effects.given_processes != 0
+        )
+        return SuiteLoad(
+            config, settings, self._say, template_main=trial_main.__name__,
+            sets_variables=has_controller,
+        )  # fmt: skip
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config = session.config
@@ -109,16 +128,12 @@ class _Host:
             self._arguments += [*([] if given else config.args), str(self._file)]
             config.args.append(str(self._file))
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            self._collection_errors.append(report)
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._imports.stop()
         try:
-            self.answer = self._inquire(session, self._find(session))
-        except Exception as error:  # pytest would print it where nobody looks
+            self.load.finish(session)
+            self.answer = self._search(session, self._find(session))
+        except Exception as error:  # pytest's own output is not shown.
             self.error = error
         return True
 
@@ -126,56 +141,45 @@ class _Host:
         test, similar = self._question.test, []
         for item in session.items:
             names = bare_id(item).split("::", 1)[1:]
-            if test in (item.nodeid, bare_id(item)) or (item.path, names) == (
-                self._file,
-                self._names,
-            ):
+            is_same_path = item.path == self._file and names == self._names
+            if is_same_path or test in (item.nodeid, bare_id(item)):
                 return item
             if item.path == self._file:
                 similar.append(bare_id(item))
-        for report in self._collection_errors:
+        for report in self.collection_errors:
             if session.config.rootpath / report.fspath in (self._file, *self._file.parents):
                 lines = report.longreprtext.splitlines()[-_LINES_SHOWN:]
                 raise PytestError(f"{report.nodeid} cannot be collected", lines)
         nearest = Names(similar or map(bare_id, session.items)).nearest(test)
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
-        raise InquiryError(f"no selected test has the id {test}{hint}")
+        raise SearchError(f"no selected test has the id {test}{hint}")
 
-    def _inquire(self, session: pytest.Session, item: pytest.Item) -> Answer:
+    def _search(self, session: pytest.Session, item: pytest.Item) -> Answer:
         question, target = self._question, bare_id(item)
-        run = question.last_run(session.config, self.harmless.given_history, target)
-        places = _places(session)
+        run = question.last_run(session.config, self.no_side_effects.given_history, target)
+        kinds = _process_kinds(session)
         arguments = [*self._arguments, *without_shuffling(session.config)]
-        policy = self._policy(session)
-        trials = Trials(policy, target, arguments, self._limits(session, run))
-        commands = Commands(
-            session, question.arguments, was_distributed=self.harmless.was_distributed
-        )
-        collected = list(places)
-        candidates = {f"run {run.id}": orders.earlier_in(run, target)} if run else {}
+        policy = self.load.policy
+        worker_environment = session.config.stash[keys.INITIAL_STATE].environment
+        undo = environment.changes(worker_environment, self._origin.environment)
+        trials = Trials(policy, target, arguments, self._limits(session, run), undo)
+        was_distributed = bool(self.no_side_effects.given_processes)
+        commands = Commands(session, question.arguments, was_distributed=was_distributed)
+        collected = list(kinds)
+        candidates = {f"run {run.id}": predecessors.earlier_in(run, target)} if run else {}
         candidates["collection"] = collected[: collected.index(target)]
         # A shuffled or parallel run that left no history may have run any test first.
         candidates["collection, with this test last"] = [t for t in collected if t != target]
         to_try: dict[str, list[str]] = {}
         for name, tests in candidates.items():
-            company = [test for test in tests if places.get(test) == places[target]]
-            if company not in to_try.values():
-                to_try[name] = company
-        inquiry = Inquiry(trials, commands, question.runs, self._say)
-        finding = inquiry.explain(to_try)
+            earlier = [test for test in tests if kinds.get(test) == kinds[target]]
+            if earlier not in to_try.values():
+                to_try[name] = earlier
+        search = CauseSearch(trials, commands, question.runs, self._say)
+        finding = search.explain(to_try)
         recorded = list(run.settings.arguments) if run else []
-        why_cold = "of --muster-start=spawn" if policy.mode == "spawn" else None
-        return Answer(target, finding, trials.count, why_cold, inquiry.left_out, recorded)
-
-    def _policy(self, session: pytest.Session) -> StartPolicy:
-        config = session.config
-        config.stash[keys.INITIAL_STATE] = self._origin
-        settings = Settings.read(config)
-        settings = replace(settings, start="spawn" if settings.start == "spawn" else "preload")
-        policy = StartPolicy(config, settings, self._say, main=subject.__name__)
-        policy.libraries.log = self._imports
-        policy.record_collection(session)
-        return policy
+        why_not_forked = "of --muster-start=spawn" if policy.mode == "spawn" else None
+        return Answer(target, finding, trials.count, why_not_forked, search.left_out, recorded)
 
     def _limits(self, session: pytest.Session, run: Run | None) -> Callable[[str | None], float]:
         config, given = session.config, self._question.timeout
@@ -191,22 +195,18 @@ class _Host:
                     limit = timeouts.marked_limit(marker, default)
             usual = max(_USUAL_LIMIT, 5 * durations.get(test, 0))
             limits[test] = given or (limit.seconds if math.isfinite(limit.seconds) else usual)
-        patience = max(_LEAST_PATIENCE, 10 * (time.monotonic() - self._began))
-        return lambda test: limits.get(test, patience)
+        return lambda test: limits.get(test, self.load.seconds_to_start())
 
 
-_HERE = ("", 1)
-
-
-def _places(session: pytest.Session) -> dict[str, object]:
+def _process_kinds(session: pytest.Session) -> dict[str, object]:
     """For each test, a value that it has in common with those that can share its process."""
     requests = Requests(session.config)
-    places: dict[str, object] = {}
+    kinds: dict[str, object] = {}
     for item in session.items:
-        places[bare_id(item)] = _HERE
+        kinds[bare_id(item)] = _ORDINARY_WORKER
         with contextlib.suppress(ValueError):
             request = requests.of(item, list(item.iter_markers()))
-            places[bare_id(item)] = (
+            kinds[bare_id(item)] = (
                 item if request.needs.isolated else (request.backend, request.ranks)
             )
-    return places
+    return kinds

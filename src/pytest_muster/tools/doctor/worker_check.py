@@ -10,8 +10,8 @@ import pytest
 from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.controller import invocation
 from pytest_muster.controller.identities import Identities
+from pytest_muster.controller.loading import SuiteLoad
 from pytest_muster.controller.specs import early_spec
-from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.frameworks.backends.base import variables
 from pytest_muster.processes.supervisor import Gone
 from pytest_muster.protocol.messages import Loaded, Loading, Reply, StaleModules
@@ -20,13 +20,12 @@ from pytest_muster.startup.last_start import EarlyWorker
 from pytest_muster.util.clock import monotonic
 
 
-class Rehearsal:
-    def __init__(self, config: pytest.Config, policy: StartPolicy, slots: int, seconds: float):
-        """`seconds` is how long the doctor's own session took to load the suite."""
+class WorkerCheck:
+    """Owns the workers that show whether a second process can load the suite."""
+
+    def __init__(self, config: pytest.Config, load: SuiteLoad) -> None:
         self._config = config
-        self._policy = policy
-        self._slots = slots
-        self._patience = max(20.0, 10 * seconds)
+        self._load = load
         self._identities = Identities(config)
         self._count = 0
 
@@ -37,8 +36,8 @@ class Rehearsal:
         return outcome
 
     def _attempt(self, ranks: int) -> bool | None:
-        """None if another attempt would go another way."""
-        policy, shape = self._policy, Shape(backend="env" if ranks else "")
+        """None if the attempt must be repeated with other libraries preloaded."""
+        policy, shape = self._load.policy, Shape(backend="env" if ranks else "")
         recipe, supervisor = policy.recipe_for(shape), policy.templates.supervisor
         self._count += 1
         folder = supervisor.folder / str(self._count)
@@ -47,11 +46,11 @@ class Rehearsal:
         template = policy.templates.get(recipe)
         gang = supervisor.start(template, folder, 1)
         has_loaded, stale, is_gone = False, None, False
-        deadline = monotonic() + 6 * self._patience
+        deadline = monotonic() + self._load.seconds_to_start()
         while not is_gone and monotonic() < deadline:
             for _, _, message in supervisor.poll(0.1):
                 if isinstance(message, Loading | Loaded):
-                    deadline = monotonic() + self._patience
+                    deadline = monotonic() + self._load.seconds_to_load()
                 if isinstance(message, Loaded):
                     has_loaded = True
                     gang.channels[0].try_send(Reply(None))
@@ -66,19 +65,17 @@ class Rehearsal:
         return has_loaded
 
     def _prepare(self, folder: Path, ranks: int, mode: str) -> None:
-        config, worker_index = (
-            self._config,
-            min(1, self._slots - 1),
-        )  # A suite may treat the first apart.
+        config, slots = self._config, self._load.settings.slots
+        worker_index = min(1, slots - 1)  # A suite may treat the first worker differently.
         # Without a port, nothing waits for the other ranks.
         of_rank = variables(ranks - 1, ranks, "doctor") | {"MASTER_PORT": ""} if ranks else {}
-        spec = early_spec(EarlyWorker(worker_index, of_rank, []), self._identities, self._slots)
+        spec = early_spec(EarlyWorker(worker_index, of_rank, []), self._identities, slots)
         spec.mode = mode
         spec.save(folder)
-        told = invocation.before_collection(config, PluginObjects(config))
+        early = invocation.before_collection(config, PluginObjects(config))
         no_coverage = ["--no-cov"] if hasattr(config.option, "no_cov") else []
         options = {"log_file": os.devnull, "allure_report_dir": None, "update_snapshots": False}
-        told = told._replace(
-            arguments=[*no_coverage, *told.arguments], options=tuple(options.items())
+        early = early._replace(
+            arguments=[*no_coverage, *early.arguments], options=tuple(options.items())
         )
-        told.save(folder.parent)
+        early.save(folder.parent)

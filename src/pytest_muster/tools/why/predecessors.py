@@ -12,7 +12,7 @@ _RUNS_SEARCHED = 20
 def last_run_of(db: Database, test: str) -> Run | None:
     """The newest run in which the test failed, else the newest in which it ran.
 
-    People try a failing test by itself before they ask why, and that run has no order to offer.
+    People try a failing test by itself before they ask why, and that run has no earlier tests.
     """
     newest = None
     for number in runs.newest_ids(db)[:_RUNS_SEARCHED]:
