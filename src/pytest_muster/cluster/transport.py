@@ -28,8 +28,9 @@ from pytest_muster.frameworks import ray_head
 from pytest_muster.node import orders
 from pytest_muster.node.host import Host
 from pytest_muster.node.transport import ClusterLost, NodeConnected, NodeDisconnected, NodeRefused
+from pytest_muster.processes import python
 from pytest_muster.processes.channel import Channel, adopt
-from pytest_muster.processes.service import Service, ServiceError, python
+from pytest_muster.processes.service import Service, ServiceError
 from pytest_muster.protocol.messages import Raised
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.selection.plugin import files_of
@@ -71,7 +72,9 @@ class RayTransport:
         self._line_to: dict[int, _Line] = {}
         self._is_surveyed = False
         self._gpus = 0  # of the whole cluster
-        self._relay: Service | None = Service("Ray", python("cluster.relay"), _switches(cluster))
+        self._relay: Service | None = Service(
+            "Ray", python.command("pytest_muster.cluster.relay", "main"), _switches(cluster)
+        )
         shipped = None if cluster.is_shared else str(self._tree)
         wanted = ray_protocol.NodeRequest(
             cluster.address, shipped, cluster.most_slots, settings.slots, settings.memory

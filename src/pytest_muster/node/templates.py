@@ -10,7 +10,7 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat import cpython
-from pytest_muster.processes import output
+from pytest_muster.processes import output, python
 from pytest_muster.processes.channel import Channel
 from pytest_muster.processes.supervisor import Supervisor, Template
 from pytest_muster.protocol.spec import ForkFailure, StartRecipe
@@ -106,5 +106,8 @@ class Templates:
         env = dict(self._origin.environment)
         if env.get("PYTHONHASHSEED", "random") == "random":
             env |= {"PYTHONHASHSEED": self._hash_seed, serving.OUR_HASH_SEED: "1"}
-        command = serving.command(self._main, "serve", self._origin.path, self.supervisor.folder)
+        path, flags = self._origin.path, cpython.interpreter_flags()
+        command = python.command(
+            self._main, "serve", self.supervisor.folder, path=path, flags=flags
+        )
         return self.supervisor.start_template(command, env, self._folder)

@@ -10,8 +10,10 @@ from typing import NoReturn
 import pytest
 
 from pytest_muster import keys
+from pytest_muster.compat import cpython
 from pytest_muster.frameworks import threads
 from pytest_muster.frameworks.backends.base import variables
+from pytest_muster.processes import python
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.output import redirect
 from pytest_muster.processes.reaper import Forked
@@ -71,7 +73,9 @@ def _become_worker(forked: Forked, preloader: Preloader) -> Worker:
     if spec.mode == "spawn":
         for end in forked.channel, forked.tickets:
             os.set_inheritable(end, True)
-        os.execv(sys.executable, serving.command(__name__, "run_spawned", sys.path, *forked))
+        flags = cpython.interpreter_flags()
+        command = python.command(__name__, "run_spawned", *forked, path=sys.path, flags=flags)
+        os.execv(sys.executable, command)
     lifecycle.reset_after_fork(preloader, spec.random_state)
     threads.resize_pools(spec.resized_threads)
     return _worker(forked, spec, preloader)

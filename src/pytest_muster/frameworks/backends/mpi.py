@@ -27,7 +27,7 @@ from pytest_muster.frameworks.backends.base import (
     RankContext,
     SyncState,
 )
-from pytest_muster.processes import scripts
+from pytest_muster.processes import python
 from pytest_muster.processes.channel import Channel, adopt
 
 _JOB_VARIABLES = ("PMI_", "PMIX_", "OMPI_", "PRTE_", "HYDRA_", "HYDI_", "MPI_", "MPIR_", "I_MPI_")
@@ -108,7 +108,7 @@ class Mpi(Backend):
         return self.place.folder / "mpiexec.log"
 
     def _launch(self) -> subprocess.Popen[bytes]:
-        proxy = scripts.calling(__name__, "run_proxy")
+        proxy = python.script(__name__, "run_proxy")
         needed = (*_JOB_VARIABLES, "PATH", "HOME", "TMPDIR", "LD_", "PYTHON")
         env = {name: value for name, value in os.environ.items() if name.startswith(needed)}
         command = [find_local_mpiexec(env), "-n", str(self.place.size), sys.executable, "-c", proxy]

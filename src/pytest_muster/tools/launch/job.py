@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import socket
-import sys
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 from time import monotonic, sleep
 
 from pytest_muster.machine.gpus import Driver, GpuError, open_driver
-from pytest_muster.processes import scripts
+from pytest_muster.processes import python
 from pytest_muster.processes.supervisor import Supervisor, Template
 from pytest_muster.tools.launch import coverage_data, launchers, rendezvous, starter, variables
 from pytest_muster.tools.launch.attempt import Attempt
@@ -138,8 +137,7 @@ class _Job:
                 starter.Rank(rank, program, {}, str(log.path), str(journal), self._coverage, None)
                 for rank, log in logs.items()
             ]
-            script = scripts.calling(starter.__name__, "serve")
-            command = [sys.executable, "-c", script, str(folder)]
+            command = python.command(starter.__name__, "serve", folder)
             template = supervisor.start_template(command, env, request.cwd)
             stack.callback(_dismiss, template)
             orders: list[object]

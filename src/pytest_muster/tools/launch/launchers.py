@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pytest_muster.frameworks.backends import mpi
 from pytest_muster.frameworks.backends.base import LOOPBACK
-from pytest_muster.processes import scripts
+from pytest_muster.processes import python
 from pytest_muster.tools.launch import starter
 from pytest_muster.tools.launch.request import LaunchError, Request
 
@@ -54,7 +54,7 @@ def command(
         withheld = {name: env.pop(name) for name in names if name in env}
         ranks = [rank._replace(env=rank.env | withheld) for rank in ranks]
     script, orders = folder / "stand_in.py", folder / "ranks.pickle"
-    script.write_text(scripts.calling(starter.__name__, "stand_in"), encoding="utf-8")
+    script.write_text(python.script(starter.__name__, "stand_in"), encoding="utf-8")
     orders.write_bytes(pickle.dumps(ranks))
     log = os.path.abspath(request.log_dir / LOG)
     return starter.Command([*start, str(script), str(orders)], env, log)

@@ -18,7 +18,8 @@ import psutil
 
 from pytest_muster.frameworks import threads
 from pytest_muster.frameworks.backends.mpi import find_local_mpiexec, job_environment
-from pytest_muster.processes.service import Service, python
+from pytest_muster.processes import python
+from pytest_muster.processes.service import Service
 from pytest_muster.tools.orchestration.mpi_relay import Locations, Outcome, Settings
 
 _WATCH_SECONDS = 0.1
@@ -47,7 +48,7 @@ class Job:
             find_local_mpiexec(environment),
             "-n",
             "1",
-            *python("tools.orchestration.mpi_relay"),
+            *python.command("pytest_muster.tools.orchestration.mpi_relay", "main"),
         ]
         self.service = Service("the MPI pool", command, environment)
         self._pids, segments = self.service.introduce(Settings(size, sys.path, _locate(modules)))

@@ -15,7 +15,8 @@ import pytest
 from pytest_muster.frameworks import ray_head, threads
 from pytest_muster.markers import pools
 from pytest_muster.markers.requests import Requests
-from pytest_muster.processes.service import Service, ServiceError, python
+from pytest_muster.processes import python
+from pytest_muster.processes.service import Service, ServiceError
 from pytest_muster.tools.orchestration.suite_modules import suite_modules
 
 # Ray reads two of the switches as it is imported, which the suite has often done already.
@@ -44,7 +45,9 @@ def cluster_for(request: pytest.FixtureRequest) -> Iterator[RayCluster]:
         cpus = _cpus(request)
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         environment = os.environ | threads.shares(os.environ, cpus) | {"PYTHONPATH": path}
-        head = Service("Ray", python("frameworks.ray_head"), environment)
+        head = Service(
+            "Ray", python.command("pytest_muster.frameworks.ray_head", "main"), environment
+        )
         try:
             address = head.introduce(cpus)
         except ServiceError as error:
