@@ -19,7 +19,8 @@ import psutil
 
 from pytest_muster.frameworks import threads
 from pytest_muster.frameworks.backends.mpi import find_local_mpiexec, job_environment
-from pytest_muster.processes.service import Service, python
+from pytest_muster.processes import python
+from pytest_muster.processes.service import Service
 from pytest_muster.tools.orchestration.mpi_relay import Locations, PoolSettings, TaskOutcome
 from pytest_muster.util.clock import monotonic
 
@@ -54,7 +55,7 @@ class MpiJob:
             find_local_mpiexec(environment),
             "-n",
             "1",
-            *python("tools.orchestration.mpi_relay"),
+            *python.command("pytest_muster.tools.orchestration.mpi_relay", "main"),
         ]
         self.service = Service("the MPI pool", command, environment)
         settings = PoolSettings(size, sys.path, _locate(modules))
