@@ -7,6 +7,30 @@ from support.suite import Suite
 # A shell ignores SIGINT in a background job, and the programs that tests interrupt would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+STARTS_A_PROGRAM = {"suite", "place", "postgres", "browser"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the quick subset: every unit test, and a few real runs from each file.
+
+    The real runs are the tests that a file marks as `representative`, or else its first one.
+    Each of them gives only its first case, and no `slow` test is among them.
+    """
+    real_runs = {}
+    for item in items:
+        if item.get_closest_marker("slow"):
+            continue
+        if STARTS_A_PROGRAM.isdisjoint(item.fixturenames):
+            item.add_marker("quick")
+        else:
+            real_runs.setdefault(item.path, {}).setdefault(item.originalname, item)
+    for tests in real_runs.values():
+        first_cases = list(tests.values())
+        chosen = [item for item in first_cases if item.get_closest_marker("representative")]
+        for item in chosen or first_cases[:1]:
+            item.add_marker("quick")
+
 
 @pytest.fixture
 def suite(tmp_path):
@@ -16,7 +40,7 @@ def suite(tmp_path):
     assert suite.kill_survivors() == [], "the run left processes behind"
 
 
-@pytest.fixture(params=["fork", "preload", "spawn"])
+@pytest.fixture(params=["preload", "fork", "spawn"])
 def start(request):
-    """The option for each start mode in turn."""
+    """The option for each start mode in turn. The default is first, so the quick subset has it."""
     return f"--muster-start={request.param}"

@@ -8,8 +8,8 @@ import pytest
 from support.time_limits import clock_starts_after
 
 RUNNERS = {
-    "fork": ["--muster", "--muster-workers=2", "--muster-start=fork"],
     "preload": ["--muster", "--muster-workers=2", "--muster-start=preload"],
+    "fork": ["--muster", "--muster-workers=2", "--muster-start=fork"],
     "spawn": ["--muster", "--muster-workers=2", "--muster-start=spawn"],
     "plain": [],
     "xdist": ["-pxdist", "-n2"],
@@ -61,6 +61,7 @@ def test_every_way_to_mark_a_test(suite, write, runner):
         assert sorted(suite.notes(kind)) == [(size, rank) for size in sizes for rank in range(size)]
 
 
+@pytest.mark.representative
 def test_one_verdict(suite, write, runner):
     write("""
         pytestmark = ranks(2)
@@ -225,6 +226,7 @@ def test_a_rank_read_at_import_is_right(suite, write):
     assert suite.run_in_workers().code == 0
 
 
+@pytest.mark.representative
 def test_a_timeout_groups_identical_stacks(suite, write):
     suite.write(conftest=clock_starts_after("test_it", *"0123"))
     write("""

@@ -9,6 +9,7 @@ from support.simulated_gpu import Card
 IMPORT = "\n        import simcuda\n        from helpers import *\n"
 
 
+@pytest.mark.representative
 def test_small_tests_overlap_and_large_ones_never_do(suite, gpus, most_at_once):
     machine = gpus("10GiB")
     suite.write(
@@ -151,6 +152,7 @@ def test_a_child_that_keeps_memory_is_ended_and_its_test_named(suite, gpus):
     assert "after test_it.py::test_leaker it still held 8 GiB on a GPU" in result.output
 
 
+@pytest.mark.representative
 def test_the_loser_passes_alone_and_the_next_run_keeps_them_apart(suite, gpus):
     machine = gpus("10GiB")
     suite.write(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.suite import Suite
 from support.time_limits import clock_starts_after
 
 OUTCOMES = '''
@@ -48,14 +49,22 @@ OUTCOMES = '''
             with subtests.test("inner"):
                 assert False
 '''
+ALL_OUTCOMES = "--doctest-modules", "test_outcomes.py", "-o", "junit_family=legacy"
 
 
-@pytest.mark.parametrize("isolate", ["none", "file", "test"])
-def test_verdicts_are_plain_pytests(suite, start, isolate):
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """What pytest makes of OUTCOMES without the controller."""
+    suite = Suite(tmp_path_factory.mktemp("plain") / "suite")
     suite.write(test_outcomes=OUTCOMES)
-    arguments = "--doctest-modules", "test_outcomes.py", "-o", "junit_family=legacy"
-    plain = suite.pytest(*arguments)
-    ours = suite.run(start, f"--muster-isolate={isolate}", *arguments)
+    return suite.pytest(*ALL_OUTCOMES)
+
+
+@pytest.mark.representative
+@pytest.mark.parametrize("isolate", ["none", "file", "test"])
+def test_verdicts_are_plain_pytests(suite, start, isolate, plain):
+    suite.write(test_outcomes=OUTCOMES)
+    ours = suite.run(start, f"--muster-isolate={isolate}", *ALL_OUTCOMES)
     assert (ours.code, ours.summary, ours.verdicts) == (1, plain.summary, plain.verdicts)
     assert "At index 1 diff: 2 != 3" in ours.text("test_raise")
     assert "said this" in ours.output
@@ -85,6 +94,7 @@ def test_a_pass_needs_a_report_from_the_process(suite, start, isolate):
     assert "exited with status 0 during call" in result.text("test_exit")
 
 
+@pytest.mark.representative
 def test_a_crash_tells_its_phase_signal_stack_and_last_output(suite, start):
     suite.write(
         test_crash="""
@@ -173,6 +183,7 @@ STICKY = """
 """
 
 
+@pytest.mark.representative
 def test_a_sticky_error_fails_one_test_and_retires_its_process(suite, start):
     suite.write(test_sticky=STICKY)
     result = suite.run(start, "--muster-workers=1")

@@ -13,6 +13,7 @@ MANY = """
 """
 
 
+@pytest.mark.representative
 @pytest.mark.parametrize(("option", "ran"), [("-x", 3), ("--maxfail=2", 6)])
 def test_stopping_early(suite, option, ran):
     suite.write(test_many=MANY)
@@ -148,6 +149,7 @@ def test_a_bad_value_is_a_usage_error(suite, name, value, accepted):
     assert f"muster_{name}={value}: expected {accepted}" in configured.output
 
 
+@pytest.mark.representative
 def test_the_idle_plugin_changes_and_imports_nothing(suite):
     suite.write(
         test_idle="""
@@ -230,7 +232,8 @@ LAST_STEPS = {
 
 
 @pytest.mark.parametrize("step", LAST_STEPS)
-def test_a_workers_last_steps_can_fail_the_run(suite, start, step):
+@pytest.mark.parametrize("mode", ["plain", "fork", "preload", "spawn"])
+def test_a_workers_last_steps_can_fail_the_run(suite, mode, step):
     suite.write(
         test_it=LAST_STEPS[step],
         conftest="""
@@ -238,7 +241,10 @@ def test_a_workers_last_steps_can_fail_the_run(suite, start, step):
             if hasattr(session.config, "leaked"): session.exitstatus = 1
     """,
     )
-    assert suite.run(start, "-Werror").code == suite.pytest("-Werror").code == 1
+    if mode == "plain":
+        assert suite.pytest("-Werror").code == 1
+    else:
+        assert suite.run(f"--muster-start={mode}", "-Werror").code == 1
 
 
 def test_a_run_inside_a_test_keeps_its_own_fixtures(suite):

@@ -36,6 +36,7 @@ def test_a_file_in_the_current_folder_hides_no_standard_module(suite, mode):
     assert suite.run(f"--muster-start={mode}").summary == "1 passed"
 
 
+@pytest.mark.representative
 def test_workers_start_when_warnings_are_errors(suite, start):
     suite.write(test_it="def test_it(): pass")
     assert suite.run(start, "-W", "error", "--", "test_it.py").summary == "1 passed"
@@ -53,6 +54,7 @@ def test_cuda_in_a_skipif_is_harmless_unless_fork_is_asked_for(suite, tmp_path):
     assert "start by fork\n" in suite.run(FORK, "test_a.py").output
 
 
+@pytest.mark.representative
 def test_fork_loads_the_suite_once(suite):
     suite.write(test_it="note('import')\ndef test_a(): pass\ndef test_b(): pass")
     assert (suite.run(FORK).summary, suite.notes()) == ("2 passed", [("import",)])

@@ -22,6 +22,7 @@ SLEEPER = """
 """
 
 
+@pytest.mark.representative
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_the_run_with_a_whole_report(suite, number):
     suite.write(test_run=SLEEPER)
@@ -37,6 +38,7 @@ def test_a_signal_ends_the_run_with_a_whole_report(suite, number):
     assert suite.notes() == [("torn down",)]
 
 
+@pytest.mark.representative
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_nothing_outlives_a_killed_controller(suite, start, kill):
     suite.write(test_run=SLEEPER)
@@ -48,6 +50,7 @@ def test_nothing_outlives_a_killed_controller(suite, start, kill):
     assert list(suite.root.parent.glob("muster-*")) == []
 
 
+@pytest.mark.representative
 def test_a_timeout_interrupts_from_inside_so_fixtures_are_torn_down(suite):
     suite.write(
         conftest=clock_starts_after("test_reads_for_ever", "reading"),
