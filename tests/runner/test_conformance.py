@@ -57,7 +57,9 @@ def plain(tmp_path_factory):
     """What pytest makes of OUTCOMES without the controller."""
     suite = Suite(tmp_path_factory.mktemp("plain") / "suite")
     suite.write(test_outcomes=OUTCOMES)
-    return suite.pytest(*ALL_OUTCOMES)
+    result = suite.pytest(*ALL_OUTCOMES)
+    assert suite.kill_survivors() == []
+    return result
 
 
 @pytest.mark.representative
