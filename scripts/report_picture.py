@@ -10,8 +10,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_muster.history.loads import Loads
 from pytest_muster.history.records import LEAK, Attempt, Metric, RunNote, UsageSample
+from pytest_muster.history.usage import UsageLog
 from pytest_muster.reports.page.document import write_page
 from support.browser import chromium
 from support.recording import EPOCH, GIB, made_up_run
@@ -47,7 +47,7 @@ def tests():
 
 
 def simulate():
-    waiting, running, attempts, loads = list(tests()), [], [], Loads()
+    waiting, running, attempts, loads = list(tests()), [], [], UsageLog()
     lanes, used, now = list(range(SLOTS)), [2] * GPUS, COLLECTION
     while waiting or running:
         while running and running[0][0] <= now:
@@ -90,8 +90,8 @@ def example():
     for skipped in attempts[100:106]:
         skipped.outcome, skipped.message = "skipped", "needs bfloat16"
     run = made_up_run(
-        attempts, loads=loads, slots=SLOTS, collection=COLLECTION, length=end + 7, exit_code=1,
-        findings=[RunNote("stale-waive", "waives.txt:12: tests/test_ops.py::test_conv3d")],
+        attempts, usage=loads, slots=SLOTS, collection=COLLECTION, length=end + 7, exit_code=1,
+        notes=[RunNote("stale-waive", "waives.txt:12: tests/test_ops.py::test_conv3d")],
     )  # fmt: skip
     arguments = ["--muster-html=report.html", "--muster-retries=1", "tests"]
     series = [

@@ -134,7 +134,7 @@ def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
 def _mapping(config: pytest.Config) -> Any:
     if keys.MARKER_ALIASES not in config.stash:
         _skip_assertion_rewriting()
-        from pytest_muster.markers.aliases import MarkerAliases
+        from pytest_muster.markers.parsing import MarkerAliases
 
         config.stash[keys.MARKER_ALIASES] = MarkerAliases(config)
     return config.stash[keys.MARKER_ALIASES]

@@ -12,10 +12,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from pytest_muster.selection.durations import read_durations
 
 from pytest_muster.cli.main import main
 from pytest_muster.history.location import DEFAULT
-from pytest_muster.selection.durations import read_durations
 from support.page import content, statuses
 from support.recording import open_history, passed, stored_runs
 
@@ -56,8 +56,8 @@ def test_durations_are_exported_and_read_as_they_were(muster):
 
 def test_what_no_command_prints_is_kept(old):
     mixed, resumed, killed = stored_runs(old)
-    assert [note.kind for note in mixed.findings] == ["error", "stale-waive"]
-    assert [len(run.loads) for run in (mixed, resumed, killed)] == [3, 12, 10]
+    assert [note.kind for note in mixed.notes] == ["error", "stale-waive"]
+    assert [len(run.usage) for run in (mixed, resumed, killed)] == [3, 12, 10]
     assert [segment.slots for segment in resumed.segments] == [1, 2]
     first = {each.test.rpartition("::")[2]: each for each in reversed(mixed.attempts)}
     assert first["test_crashes"].cause == "crash"

@@ -45,7 +45,7 @@ def test_version_1_opens_and_can_be_carried_on(old):
     history.record_usage(UsageSample(time.time(), "", 2, 1, (5, 9), {}, ""))
     history.end_run(0, True)
     (run,) = stored_runs(old)
-    assert (len(run.attempts), len(run.loads), len(run.segments)) == (3, 1, 2)
+    assert (len(run.attempts), len(run.usage), len(run.segments)) == (3, 1, 2)
 
 
 def test_version_1_has_a_page(old, suite):

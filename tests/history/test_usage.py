@@ -23,7 +23,7 @@ def test_samples_come_back_as_the_time_between_them(place):
     history.record_usage(sample(0, "a\udc80"))
     history.record_usage(sample(2, "a\udc80", ram=7, gpu=9))
     history.flush(wait=True)
-    assert stored_runs(place)[0].loads[1:] == [
+    assert stored_runs(place)[0].usage[1:] == [
         UsagePeriod("a\udc80", EPOCH, EPOCH + 2, 2, {"lock": 6}, (7, 100), {"GPU\0": (9, 80)})
     ]
 
@@ -37,7 +37,7 @@ def test_thinning_keeps_every_peak_and_every_second(place, monkeypatch):
         if step % 97 == 0:
             history.flush(wait=True)
     history.end_run(0, True)
-    loads = stored_runs(place)[0].loads
+    loads = stored_runs(place)[0].usage
     assert 10 <= len(loads) <= 20
     (fullest,) = (load for load in loads if load.memory[0] == 90)
     assert fullest.started <= EPOCH + 333 / 4 <= fullest.ended < fullest.started + 50
@@ -54,7 +54,7 @@ def test_any_number_of_nodes_takes_a_fixed_room(path, monkeypatch):
         for node in range(200):
             history.record_usage(sample(second, f"n{node}"))
     history.end_run(0, True)
-    loads = stored_runs(path)[0].loads
+    loads = stored_runs(path)[0].usage
     assert len(loads) <= 100
     assert len({load.node for load in loads}) == 30
 
@@ -65,10 +65,10 @@ def test_samples_alone_are_written_only_now_and_then(path, monkeypatch):
     history.flush(["t"])
     history.record_usage(sample(0))
     history.flush(["t"])
-    assert stored_runs(path)[0].loads == []
+    assert stored_runs(path)[0].usage == []
     monkeypatch.setattr(recorder, "_USAGE_FLUSH_EVERY", 0)
     history.flush(["t"])
-    assert len(stored_runs(path)[0].loads) == 1
+    assert len(stored_runs(path)[0].usage) == 1
 
 
 def test_usage_and_notes_go_with_their_run(place, monkeypatch):
@@ -97,8 +97,8 @@ def test_a_resumed_run_keeps_what_it_had(place):
     history.record_usage(sample(1000, ram=6))
     history.end_run(0, True)
     (run,) = stored_runs(place)
-    assert run.findings == [stale, leak]
-    assert [(load.memory[0], load.busy) for load in run.loads] == [(5, 0), (6, 0)]
+    assert run.notes == [stale, leak]
+    assert [(load.memory[0], load.busy) for load in run.usage] == [(5, 0), (6, 0)]
     assert [segment.slots for segment in run.segments] == [2, 7]
 
 
@@ -108,7 +108,7 @@ def test_notes_are_bounded(path, monkeypatch):
     history.record_notes(RunNote("stale-waive", str(number)) for number in range(5))
     history.record_notes([RunNote("error", "t.py", "x" * 10**6)])
     history.end_run(0, True)
-    *waives, error = stored_runs(path)[0].findings
+    *waives, error = stored_runs(path)[0].notes
     assert len(waives) == 2
     assert len(error.details) <= bounds.LONG_TEXT
 
@@ -124,7 +124,7 @@ def test_a_run_can_be_kept_without_being_stored(path, is_broken):
     history.flush()
     history.end_run(1, True)
     run, _ = history.kept_run()
-    assert (run.id, run.exit_code, run.attempts, len(run.loads)) == (0, 1, [failed("t")], 1)
+    assert (run.id, run.exit_code, run.attempts, len(run.usage)) == (0, 1, [failed("t")], 1)
 
 
 def test_a_talkative_rank_does_not_crowd_out_the_others(path):

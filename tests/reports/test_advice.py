@@ -59,7 +59,7 @@ def test_start_up(collection, mode, words):
 
 def test_a_test_as_long_as_the_run_is_the_limit_whatever_others_waited_for():
     tests = [ran("long", 0, 100), *in_turn(9, 10, "gw1")]
-    first = advice_on(tests, slots=4, loads=steady(90, 2, 2, "gpu-memory"))[0]
+    first = advice_on(tests, slots=4, usage=steady(90, 2, 2, "gpu-memory"))[0]
     assert (first.share.use, first.tests) == ("longest", [("long", "1 min 40 s")])
     assert "split it" in first.change
 
@@ -87,27 +87,27 @@ def test_a_hang():
 )
 def test_a_shortage_is_also_to_blame_for_the_last_test_that_waited(reason, used, words):
     loads = steady(50, 1, 3, reason, used)
-    use, seconds, text = limit_of(in_turn(2, 50), slots=4, loads=loads)
+    use, seconds, text = limit_of(in_turn(2, 50), slots=4, usage=loads)
     assert (use, seconds) == (reason, 75)
     assert words in text
 
 
 def test_gpu_memory_names_the_largest_tests():
     tests = [ran(f"t{n}", 10 * n, 10, gpu_memory=(n * GIB, GIB)) for n in range(1, 6)]
-    first = advice_on(tests, slots=4, loads=steady(50, 1, 3, "gpu-memory"))[0]
+    first = advice_on(tests, slots=4, usage=steady(50, 1, 3, "gpu-memory"))[0]
     assert first.tests == [("t5", "5 GiB"), ("t4", "4 GiB"), ("t3", "3 GiB")]
 
 
 @pytest.mark.parametrize("has_readings", [True, False])
 def test_a_group_leaves_slots_idle(has_readings):
     loads = steady(100, 1, 3) * has_readings
-    use, seconds, text = limit_of(in_turn(50, 2), slots=4, loads=loads)
+    use, seconds, text = limit_of(in_turn(50, 2), slots=4, usage=loads)
     assert (use, seconds, "no readings" in text) == ("idle", 75, not has_readings)
 
 
 @pytest.mark.parametrize(("busy", "use"), [(1, "idle"), (4, "between")], ids=["group", "exclusive"])
 def test_the_last_of_equal_tests_in_a_row_is_not_called_the_longest(busy, use):
-    advice = advice_on(in_turn(5, 10), slots=4, loads=steady(50, busy, 4 - busy))
+    advice = advice_on(in_turn(5, 10), slots=4, usage=steady(50, busy, 4 - busy))
     assert [(each.share.use, each.share.seconds) for each in advice] == [(use, 37.5)]
 
 
@@ -125,7 +125,7 @@ def test_a_gang_fills_a_slot_with_each_rank():
 )
 def test_time_between_tests(count, seconds, words):
     use, _, text = limit_of(
-        in_turn(count, seconds, gap=3 * seconds), slots=1, loads=steady(10, 1, 0)
+        in_turn(count, seconds, gap=3 * seconds), slots=1, usage=steady(10, 1, 0)
     )
     assert use == "between"
     assert words in text
@@ -150,7 +150,7 @@ def test_shutdown():
 
 
 def test_a_killed_run_is_not_advised_on_what_it_did_not_record():
-    advice = advice_on(in_turn(10, 1), loads=steady(100, 2, 0), ended=None, finished=False)
+    advice = advice_on(in_turn(10, 1), usage=steady(100, 2, 0), ended=None, finished=False)
     assert advice == []
 
 
@@ -167,7 +167,7 @@ def test_a_sitting_that_had_nothing_left_to_run_changes_no_advice():
 
 def test_a_cluster_has_the_slots_of_all_its_nodes():
     loads = steady(100, 1, 0, node="a") + steady(100, 0, 3, "gpu-memory", node="b")
-    assert limit_of(in_turn(10, 10), slots=1, loads=loads)[:2] == ("gpu-memory", 75)
+    assert limit_of(in_turn(10, 10), slots=1, usage=loads)[:2] == ("gpu-memory", 75)
 
 
 @settings(
@@ -184,7 +184,7 @@ def test_any_run_adds_up_and_no_two_bars_share_a_lane(tests, finished):
         ran(f"t{n}", start, seconds, f"gw{n % 3}", ranks=ranks, number=number)
         for n, (start, seconds, ranks, number) in enumerate(tests)
     ]
-    advice_on(attempts, slots=3, loads=steady(9, 1, 2, "lock"), finished=finished)
+    advice_on(attempts, slots=3, usage=steady(9, 1, 2, "lock"), finished=finished)
     bars = timeline_of(made_up_run(attempts)).bars
     assert [len(set(bar.lanes)) for bar in bars] == [bar.attempt.ranks for bar in bars]
     for a in bars:

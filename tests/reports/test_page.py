@@ -42,7 +42,7 @@ def usual_run():
         for n in (0, 1)
     ]
     findings = [RunNote("stale-waive", "w.txt:3: t.py::gone")]
-    return made_up_run(attempts, loads=loads, findings=findings, exit_code=1)
+    return made_up_run(attempts, usage=loads, notes=findings, exit_code=1)
 
 
 @pytest.fixture
@@ -69,8 +69,8 @@ def test_whatever_users_wrote_stays_text_and_nothing_is_requested(show, tmp_path
     properties = ((LEAK, HOSTILE), (HOSTILE, HOSTILE), (NODE, HOSTILE))
     run = made_up_run(
         [ran(HOSTILE, 0, 1, HOSTILE, "failed", properties=properties, **texts)],
-        loads=[UsagePeriod(HOSTILE, EPOCH, EPOCH + 1, 1, {}, (1, 2), {HOSTILE: (1, 2)})],
-        findings=[RunNote(kind, HOSTILE, HOSTILE) for kind in ("error", "stale-waive")],
+        usage=[UsagePeriod(HOSTILE, EPOCH, EPOCH + 1, 1, {}, (1, 2), {HOSTILE: (1, 2)})],
+        notes=[RunNote(kind, HOSTILE, HOSTILE) for kind in ("error", "stale-waive")],
         labels={HOSTILE: HOSTILE},
     )
     run = replace(run, settings=replace(run.settings, arguments=[HOSTILE], root=HOSTILE))
@@ -141,7 +141,7 @@ def test_lanes_and_charts_are_grouped_by_node(show):
         ran("one", 1, 1, "gw1", properties=((NODE, "n2"),)),
     ]
     page = show(
-        made_up_run(attempts, loads=[UsagePeriod("n2", EPOCH, EPOCH + 2, 2, {}, (1, 2), {})])
+        made_up_run(attempts, usage=[UsagePeriod("n2", EPOCH, EPOCH + 2, 2, {}, (1, 2), {})])
     )
     assert page.texts(".node summary, .label > :first-child") == [
         "n2 1 lane", "gw1", "RAM", "n10 1 lane", "gw0",
@@ -213,7 +213,7 @@ def test_all_text_has_contrast_and_the_switch_repaints(show, scheme):
 def test_a_narrow_window_never_scrolls_sideways(show):
     run = usual_run()
     long = ran("x" * 300, 10, 50, outcome="failed", message="y" * 300, details="z" * 900)
-    page = show(made_up_run([*run.attempts, long], loads=run.loads), width=340)
+    page = show(made_up_run([*run.attempts, long], usage=run.usage), width=340)
     assert page.run("return document.documentElement.scrollWidth") == 340
     assert page.find(LANES).size["width"] > 200
 

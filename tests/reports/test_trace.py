@@ -49,7 +49,7 @@ def test_slices_of_a_lane_never_overlap(tmp_path):
 
 def test_memory_and_slots_are_counters(tmp_path):
     load = UsagePeriod("", EPOCH + 1, EPOCH + 3, 3, {}, (5, 9), {"GPU 0": (7, 8)})
-    events = trace_of(made_up_run([], loads=[load]), tmp_path)
+    events = trace_of(made_up_run([], usage=[load]), tmp_path)
     assert {e["name"]: (e["ts"], e["args"]) for e in events if e["ph"] == "C"} == {
         "RAM": (10**6, {"bytes": 5}),
         "GPU 0": (10**6, {"bytes": 7}),

@@ -173,7 +173,7 @@ def test_the_loser_passes_alone_and_the_next_run_keeps_them_apart(suite, gpus):
     first = suite.run()
     assert (first.code, first.summary, machine.out_of_memory_count) == (0, "14 passed", 1)
     assert "1 ran out of memory beside others and passed alone (contention)" in first.output
-    assert first.junit.find(".//flakyFailure").get("type") == "muster.contention"
+    assert first.junit.find(".//rerunFailure").get("type") == "muster.contention"
     assert suite.run("--muster-flaky=fail").code == 0
     assert machine.out_of_memory_count == 1
 

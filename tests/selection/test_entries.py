@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_muster.selection.arguments import parse_arguments
-from pytest_muster.selection.entries import MAX_ENTRIES, parse_entry, read_entries
+from pytest_muster.selection.entries import MAX_ENTRIES, parse_arguments, parse_entry, read_entries
 from pytest_muster.util.files import MAX_LIST_BYTES, FileError
 
 FILE = Path("waives.txt")

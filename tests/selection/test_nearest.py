@@ -1,6 +1,6 @@
 import random
 
-from pytest_muster.selection.nearest import Names
+from pytest_muster.selection.collected import Names
 
 
 def test_a_slip_at_either_end_is_traced_among_many_names():

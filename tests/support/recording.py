@@ -9,7 +9,7 @@ import pytest
 
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import Attempt, Process, Run, RunSettings, Segment
-from pytest_muster.history.store import metrics, runs
+from pytest_muster.history.store import runs, tables
 from pytest_muster.history.store.database import transaction
 
 GIB = 2**30
@@ -86,7 +86,7 @@ def stored_runs(path):
 
 def stored_metrics(path):
     with transaction(path) as db:
-        return metrics.read(db)
+        return tables.read_metrics(db)
 
 
 def start_recorder(path, script, *arguments):

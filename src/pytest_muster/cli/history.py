@@ -11,7 +11,7 @@ from pytest_muster.cli.common import OK, Parser, show, show_json, table, tally, 
 from pytest_muster.cli.recorded import add_history_option, find_history, open_history
 from pytest_muster.history import export
 from pytest_muster.history.location import Location, files_of
-from pytest_muster.history.store import metrics, profiles, runs
+from pytest_muster.history.store import profiles, runs, tables
 from pytest_muster.history.store.database import Database
 from pytest_muster.history.summary import describe
 from pytest_muster.metrics import trends
@@ -96,7 +96,7 @@ def main(arguments: list[str]) -> int:
 
 def _metrics(history: Location, options: argparse.Namespace) -> int:
     with open_history(history) as db:
-        recorded = metrics.read(db, name=options.name)
+        recorded = tables.read_metrics(db, name=options.name)
     if options.csv == "-":
         write_out(trends.csv_file(recorded))
     elif options.csv:

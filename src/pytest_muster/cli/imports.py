@@ -17,7 +17,7 @@ from pytest_muster.cli.recorded import (
 )
 from pytest_muster.history.origin import git_commit
 from pytest_muster.history.recorder import History
-from pytest_muster.history.store import metrics
+from pytest_muster.history.store import tables
 from pytest_muster.tools.import_cost import budgets, measure, recorded
 from pytest_muster.tools.import_cost.budgets import Budget
 from pytest_muster.tools.import_cost.cost import ImportCost
@@ -98,7 +98,7 @@ def _earlier(
         cause = str(error).partition(";")[0]
         raise CommandError(f"--against needs recorded figures: {cause}") from None
     with open_history(location) as db:
-        figures = metrics.read(db, commit=commit)
+        figures = tables.read_metrics(db, commit=commit)
     found = {}
     for statement in statements:
         if (earlier := recorded.earlier_cost(statement, figures)) is None:

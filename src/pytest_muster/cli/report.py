@@ -11,7 +11,7 @@ from pytest_muster.cli.common import OK, CommandError, Parser, show, show_json, 
 from pytest_muster.cli.recorded import add_history_option, find_history, open_history
 from pytest_muster.history.location import Location, files_of
 from pytest_muster.history.records import Metric, Run
-from pytest_muster.history.store import metrics, runs
+from pytest_muster.history.store import runs, tables
 from pytest_muster.history.summary import describe
 from pytest_muster.reports.junit.cases import verdict
 from pytest_muster.reports.junit.recorded import cases_of, suite_of
@@ -76,7 +76,7 @@ def _read_run(history: Location, wanted: int | None) -> Run:
 def _metrics_up_to(run: Run, history: Location) -> list[Metric]:
     until = run.ended or timeline_of(run).last_moment
     with open_history(history) as db:
-        return metrics.for_trends(db, until)
+        return tables.metrics_for_trends(db, until)
 
 
 def _message(case: Element) -> str:

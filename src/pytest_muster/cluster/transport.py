@@ -87,7 +87,7 @@ class RayTransport:
             cluster.address, shipped, cluster.most_slots, settings.slots, settings.memory
         )
         try:
-            self._relay.introduce(wanted)
+            self._relay.handshake(wanted)
         except ServiceError as error:
             raise pytest.UsageError(f"--muster-ray: {error}") from None
         self._selector = selectors.PollSelector()

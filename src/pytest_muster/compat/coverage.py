@@ -46,7 +46,7 @@ def measure_this_worker(settings: bytes, run_folder: Path) -> None:
 
 def add_data_of_workers(run_folder: Path) -> None:
     if measuring := running():
-        _move_into(measuring.get_data(), run_folder)
+        move_into(measuring.get_data(), run_folder)
 
 
 def worker_input(config: pytest.Config) -> dict[str, object]:
@@ -85,11 +85,11 @@ def gather(folder: Path, map_path: Callable[[str], str]) -> bytes:
     import coverage
 
     whole = coverage.CoverageData(str(folder / "whole"))
-    _move_into(whole, folder, map_path)
+    move_into(whole, folder, map_path)
     return (folder / "whole").read_bytes() if whole.measured_files() else b""
 
 
-def _move_into(whole: Any, folder: Path, *map_path: Callable[[str], str]) -> None:
+def move_into(whole: Any, folder: Path, *map_path: Callable[[str], str]) -> None:
     import coverage
 
     for path in list(folder.glob(".coverage*")):

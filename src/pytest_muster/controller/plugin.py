@@ -12,16 +12,15 @@ from pytest_muster.compat import xdist
 from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.config.ids import prefix
 from pytest_muster.config.settings import Settings
-from pytest_muster.controller import invocation
+from pytest_muster.controller import specs
 from pytest_muster.controller.debug_trace import DebugTrace
 from pytest_muster.controller.dispatcher import Dispatcher
 from pytest_muster.controller.gang import TimeLimits
-from pytest_muster.controller.identities import Identities
+from pytest_muster.controller.loading import SuiteLoad
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.results import Publisher, Results, Tally
 from pytest_muster.controller.run import TestLoop
-from pytest_muster.controller.specs import LoadedSuite, SpecBuilder, early_spec
-from pytest_muster.controller.start_policy import StartPolicy
+from pytest_muster.controller.specs import Identities, LoadedSuite, SpecBuilder, early_spec
 from pytest_muster.controller.warm_start import WarmStart
 from pytest_muster.frameworks import runtimes
 from pytest_muster.history import records
@@ -32,14 +31,10 @@ from pytest_muster.node.host import Host, describe, gpu_model, gpu_sizes
 from pytest_muster.node.transport import LocalTransport, Transport
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.reports.terminal import Terminal
-from pytest_muster.startup import insulation, program, rules
-from pytest_muster.startup.fork_mode import ForkWatch
+from pytest_muster.startup import insulation, program
 from pytest_muster.startup.inert_files import InertFiles
-from pytest_muster.startup.learned import LearnedImports
-from pytest_muster.util.clock import monotonic
+from pytest_muster.startup.libraries import LearnedImports
 from pytest_muster.util.text import counted
-
-_LEAST_TO_START, _LEAST_TO_LOAD = 120.0, 20.0
 
 
 class Controller:
@@ -47,7 +42,6 @@ class Controller:
 
     def __init__(self, config: pytest.Config, *, is_late: bool) -> None:
         """This runs before any conftest file or, with `is_late`, after one has loaded muster."""
-        self._began = monotonic()
         self._config = config
         self._settings = settings = Settings.read(config)
         if xdist.distribution(config)[1] == "each":
@@ -62,14 +56,14 @@ class Controller:
         is_restartable = settings.mode == "preload" and program.is_pytest_itself()
         environment = config.stash[keys.INITIAL_STATE].environment
         restart = program.Restart(config, environment) if is_restartable else None
-        self._thread_variables = rules.set_variables(config, settings.threads)
         self._objects = PluginObjects(config)
         self._identities = Identities(config)
         self._inert_files = InertFiles()
-        self._policy = policy = StartPolicy(config, settings, self._say)
+        self._load = SuiteLoad(config, settings, self._say)
+        self._policy = policy = self._load.policy
         self._cluster = None
         self._warm_start: WarmStart | None = None
-        self._fork_watch = ForkWatch(config) if settings.mode == "fork" else None
+        self._fork_watch = self._load.fork_watch
         insulation.insulate()
         if settings.cluster:
             from pytest_muster.cluster.transport import RayTransport
@@ -82,7 +76,6 @@ class Controller:
         if is_late:  # The conftest files have made their imports unseen.
             policy.libraries.stop_watching()
             policy.libraries.log = None
-        config.add_cleanup(policy.libraries.stop_watching)
         config.pluginmanager.register(self._inert_files)
 
     def _say(self, text: str) -> None:
@@ -109,7 +102,7 @@ class Controller:
         config, policy, warm = self._config, self._policy, self._warm_start
         if warm and warm.last.workers and not xdist.suite_configures_nodes(config):
             folder = policy.templates.supervisor.folder
-            invocation.before_collection(config, self._objects).save(folder)
+            specs.invocation_before_collection(config, self._objects).save(folder)
             for worker in warm.last.workers:
                 spec = early_spec(worker, self._identities, self._settings.slots)
                 policy.early.start(warm.recipe, spec)
@@ -117,12 +110,11 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         policy, warm = self._policy, self._warm_start
-        policy.libraries.stop_watching()
+        self._load.finish(session)
         goes_on = not session.testsfailed or self._config.option.continue_on_collection_errors
         # A worker that is not yet leased must not hold a GPU's memory.
         can_start_early = not (session.testsfailed or runtimes.started() == "CUDA")
         can_start_early &= not xdist.suite_configures_nodes(self._config)
-        policy.record_collection(session)
         if warm:
             warm.conclude(has_errors=bool(session.testsfailed))
         try:
@@ -138,9 +130,8 @@ class Controller:
 
     def _run_tests(self, session: pytest.Session) -> bool:
         config, settings, policy = self._config, self._settings, self._policy
-        limits = self._time_limits(monotonic() - self._began)
         suite = LoadedSuite(
-            self._thread_variables, self._libraries_came_first,
+            self._load.thread_variables, self._libraries_came_first,
             self._fork_watch.conclude() if self._fork_watch else None, self._inert_files.paths,
         )  # fmt: skip
         reason_against_workers = self._reason_against_workers()
@@ -159,7 +150,9 @@ class Controller:
         results = Results(plan, policy, self._history, terminal, Publisher(config))
         self._tally = results.tally
         specs = SpecBuilder(transport, plan, policy, self._identities, suite)
-        dispatcher = Dispatcher(session, transport, specs, results, limits, trace=trace)
+        dispatcher = Dispatcher(
+            session, transport, specs, results, self._time_limits(), trace=trace
+        )
         self._loop = TestLoop(session, dispatcher, results)
         if unfinished:
             results.replay(unfinished)
@@ -173,17 +166,16 @@ class Controller:
             session.testsfailed += len(self._tally.flaky)
         return True
 
-    def _time_limits(self, own_time: float) -> TimeLimits:
-        # Workers that outnumber the cores load the suite that much more slowly.
-        usual = 10 * own_time * max(1, self._settings.slots / self._settings.cores)
-        start = max(_LEAST_TO_START, usual)
-        return TimeLimits(start, start if self._cluster else max(_LEAST_TO_LOAD, usual))
+    def _time_limits(self) -> TimeLimits:
+        per_core = self._settings.slots / self._settings.cores
+        start = self._load.seconds_to_start(per_core)
+        return TimeLimits(start, start if self._cluster else self._load.seconds_to_load(per_core))
 
     def _reason_against_workers(self) -> str | None:
         if self._fork_watch or not self._objects.shaping:
             return None
         reason = f"{self._objects.shaping}, and cannot reach a worker"
-        reason += f"\nhint: {invocation.HINT_FOR_OBJECTS}"
+        reason += f"\nhint: {specs.HINT_FOR_OBJECTS}"
         if self._cluster:
             raise pytest.UsageError(reason)
         return reason
@@ -193,7 +185,7 @@ class Controller:
 
         def describe_run() -> Invocation:
             environment = policy.suite_environment
-            return invocation.after_collection(
+            return specs.invocation_after_collection(
                 session, self._objects, self._deselected, environment
             )
 

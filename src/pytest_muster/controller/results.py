@@ -33,7 +33,8 @@ from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.controller.verdict import Verdict, attempt_of, judge
 from pytest_muster.history import records
 from pytest_muster.history.recorder import History
-from pytest_muster.history.records import NODE, Attempt, RunNote
+from pytest_muster.history.records import FAILURES, NODE, Attempt, RunNote
+from pytest_muster.history.summary import is_flaky
 from pytest_muster.metrics.plugin import metrics_of
 from pytest_muster.protocol.messages import Recorded, Warned
 from pytest_muster.protocol.spec import StartRecipe
@@ -151,7 +152,7 @@ class Results:
     def _is_retry_due(
         self, attempt: Attempt, test: RunningTest, earlier: list[PreviousAttempt]
     ) -> bool:
-        if attempt.outcome not in ("failed", "error") or test.was_cut_short:
+        if attempt.outcome not in FAILURES or test.was_cut_short:
             return False
         if attempt.cause == "contention":
             if not earlier:
@@ -164,18 +165,20 @@ class Results:
         return sum(each.attempt.cause != "contention" for each in earlier) < allowed
 
     def _publish(self, number: int, attempt: Attempt, reports: Reports) -> None:
-        item, passed = self.plan.items[number], attempt.outcome not in ("failed", "error")
+        self.publisher.test(self.plan.items[number], reports, self._close(number, attempt))
+
+    def _close(self, number: int, attempt: Attempt) -> list[Element]:
+        """Count and show a test's last attempt. Returns the earlier ones as JUnit elements."""
+        name = self.plan.items[number].nodeid
         earlier = [each.attempt for each in self._earlier.pop(number, ())]
-        is_flaky = passed and any(each.cause != "contention" for each in earlier)
-        if earlier and passed:
-            (self.tally.flaky if is_flaky else self.tally.contention).append(item.nodeid)
+        flaky = bool(earlier) and is_flaky([*earlier, attempt])
+        if earlier and attempt.outcome not in FAILURES:
+            (self.tally.flaky if flaky else self.tally.contention).append(name)
         self.awaited.discard(number)
         if number in self.plan.depended_on:
             self.plan.results_depended_on[number] = attempt.outcome in ("passed", "xpassed")
-        self.terminal.attempt(item.nodeid, attempt, is_flaky=is_flaky)
-        self.publisher.test(
-            item, reports, [cases.earlier_attempt(each, passed) for each in earlier]
-        )
+        self.terminal.attempt(name, attempt, is_flaky=flaky)
+        return [cases.earlier_attempt(each, flaky) for each in earlier]
 
     # Verdicts that no worker gives
 
@@ -196,14 +199,13 @@ class Results:
         """Record a test that has run in this process, and whose reports pytest has published."""
         item = self.plan.items[number]
         attempt = attempt_of(self.plan.ids[number], Verdict(reports or complete(item, [])), None)
-        attempt.number, attempt.final = len(self._earlier.pop(number, ())) + 1, True
+        attempt.number, attempt.final = len(self._earlier.get(number, ())) + 1, True
         self.history.record(attempt)
-        self.awaited.discard(number)
-        self.terminal.attempt(item.nodeid, attempt)
+        self._close(number, attempt)
 
     def replay(self, unfinished: records.Run) -> None:
         """Take over the attempts that an earlier part of this run has recorded."""
-        self.publisher.earlier_errors(unfinished.findings)
+        self.publisher.earlier_errors(unfinished.notes)
         by_test = defaultdict(list)
         for attempt in unfinished.attempts:
             by_test[attempt.test].append(attempt)

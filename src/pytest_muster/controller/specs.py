@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import itertools
+import sys
+import uuid
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from pytest_muster.compat import xdist
+import pytest
+
+from pytest_muster.compat import coverage, cpython, pytest_internals, xdist
+from pytest_muster.compat.plugin_objects import PluginObjects
+from pytest_muster.config.ids import bare_id
 from pytest_muster.config.settings import LEASED_GPUS, LEASED_MEMORY
-from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.frameworks.backends.base import NodeRanks
 from pytest_muster.frameworks.threads import LEASED_CPUS
 from pytest_muster.node.host import Host
 from pytest_muster.node.transport import Transport
-from pytest_muster.protocol.spec import StartRecipe, WorkerSpec
+from pytest_muster.protocol.spec import Invocation, StartRecipe, WorkerSpec
 from pytest_muster.scheduling.ledger import slots_for
 from pytest_muster.scheduling.model import Demand, Shape, StartGang
 from pytest_muster.scheduling.nodes import portion
 from pytest_muster.startup.last_start import EarlyWorker
+from pytest_muster.worker import matching
+
+HINT_FOR_OBJECTS = "pass the name of a module to pytest.main, or move the plugin to a conftest file"
 
 
 def early_spec(worker: EarlyWorker, identities: Identities, slots: int) -> WorkerSpec:
@@ -144,3 +154,78 @@ class SpecBuilder:
 def _memory(demand: Demand, host: Host) -> int:
     capacity = host.capacity
     return demand.memory or capacity.memory * slots_for(demand, capacity) // capacity.slots
+
+
+class Identity(NamedTuple):
+    variables: dict[str, str]
+    xdist_nodes: list[xdist.NodeStub]  # one for each rank
+    base_temp: Path | None
+
+
+class Identities:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._outer = getattr(config, "workerinput", None)  # of the xdist worker that we are in
+        self.run_id = self._outer["testrunuid"] if self._outer else uuid.uuid4().hex
+        self._generations: Counter[str] = Counter()
+        self._early: dict[int, xdist.NodeStub] = {}
+
+    def for_early_worker(self, worker_index: int, slots: int) -> Identity:
+        identity = self.next(worker_index, slots, 1)
+        self._early[worker_index] = identity.xdist_nodes[0]
+        return identity
+
+    def next(self, worker_index: int, slots: int, ranks: int) -> Identity:
+        # Plugins hear of an early worker once, and it keeps what they have sent it.
+        xdist_nodes = [self._early.pop(worker_index)] if worker_index in self._early else []
+        if self._outer:  # These are numbers that no xdist worker has.
+            outer = self._outer["workercount"]
+            worker_index, slots = (
+                int(self._outer["workerid"][2:]) + outer * (worker_index + 1),
+                outer * (slots + 1),
+            )
+        name = f"gw{worker_index}"
+        xdist_nodes += [
+            xdist.NodeStub(self._config, name, slots, self.run_id)
+            for _ in range(len(xdist_nodes), ranks)
+        ]
+        variables = dict(zip(xdist.IDENTITY, (name, str(slots), self.run_id), strict=True))
+        return Identity(variables, xdist_nodes, self._new_base_temp(name))
+
+    def _new_base_temp(self, name: str) -> Path | None:
+        # The folder is new each time, as a fixture may make a name there that must not exist yet.
+        self._generations[name] += 1
+        generation = f"-{self._generations[name]}" if self._generations[name] > 1 else ""
+        base = pytest_internals.base_temp(self._config)
+        return base and base / f"popen-{name}{generation}"
+
+
+def invocation_before_collection(config: pytest.Config, objects: PluginObjects) -> Invocation:
+    plugins = [f"-p{name}" for name in objects.names]
+    main = cpython.namespace(sys.modules["__main__"])
+    file, name = main.get("__file__"), getattr(main.get("__spec__"), "name", None)
+    return Invocation(
+        arguments=[*plugins, *map(str, config.invocation_params.args)],
+        argv=sys.argv,
+        main=(file, name) if file else (pytest.__file__, "pytest.__main__"),
+        coverage=coverage.settings_of_coverage_run(config),
+        tests=[],
+        deselected=[],
+        parameters=[],
+        environment={},
+        is_partial=bool(objects.stay_here),  # One of them may have dropped tests without a word.
+    )
+
+
+def invocation_after_collection(
+    session: pytest.Session,
+    objects: PluginObjects,
+    deselected: Sequence[pytest.Item],
+    environment: dict[str, str],
+) -> Invocation:
+    return invocation_before_collection(session.config, objects)._replace(
+        tests=list(map(bare_id, session.items)),
+        deselected=list(map(bare_id, deselected)),
+        parameters=matching.describe([*session.items, *deselected]),
+        environment=environment,
+    )

@@ -15,20 +15,19 @@ from pytest_muster import keys
 from pytest_muster.compat import pytest_internals
 from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.config.settings import Settings
-from pytest_muster.controller import invocation
+from pytest_muster.controller import specs
 from pytest_muster.controller.dispatcher import Dispatcher
 from pytest_muster.controller.gang import TimeLimits
-from pytest_muster.controller.identities import Identities
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.results import Publisher, Results
-from pytest_muster.controller.specs import LoadedSuite, SpecBuilder
+from pytest_muster.controller.specs import Identities, LoadedSuite, SpecBuilder
 from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.frameworks import threads
 from pytest_muster.history.recorder import History
 from pytest_muster.node.transport import LocalTransport
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.reports.terminal import Terminal
-from pytest_muster.startup.learned import LearnedImports
+from pytest_muster.startup.libraries import LearnedImports
 
 _GANGS_KEPT = 2  # Two sizes can then alternate without a restart.
 
@@ -67,7 +66,7 @@ class StandalonePlugin:
 
     def _invocation(self) -> Invocation:
         environment = self._policy.suite_environment
-        described = invocation.after_collection(self._session, self._objects, [], environment)
+        described = specs.invocation_after_collection(self._session, self._objects, [], environment)
         return described._replace(is_partial=True)  # Nobody here has noted what was deselected.
 
     def _start_dispatcher(self) -> Dispatcher:
@@ -99,7 +98,7 @@ class StandalonePlugin:
             results.refuse(test)
         elif self._objects.is_inside_tests:
             reason = f"{self._objects.shaping}, and cannot reach this test's own processes"
-            results.fail_before_setup(test, f"{reason}\nhint: {invocation.HINT_FOR_OBJECTS}")
+            results.fail_before_setup(test, f"{reason}\nhint: {specs.HINT_FOR_OBJECTS}")
         else:
             self._run_in_gang(test, nextitem)
         self._unfinished = None

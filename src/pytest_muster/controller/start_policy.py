@@ -15,11 +15,10 @@ from pytest_muster.node.templates import Templates
 from pytest_muster.processes.supervisor import Supervisor
 from pytest_muster.protocol.spec import NO_IMPORTS, ForkFailure, StartRecipe
 from pytest_muster.scheduling.model import Shape
-from pytest_muster.startup import environment, project
+from pytest_muster.startup import environment, libraries
 from pytest_muster.startup.hidden import Stale
 from pytest_muster.startup.imports import Import, is_within
-from pytest_muster.startup.learned import LearnedImports
-from pytest_muster.startup.libraries import Libraries
+from pytest_muster.startup.libraries import LearnedImports, Libraries
 from pytest_muster.startup.preloading import ImportList
 from pytest_muster.worker import main
 
@@ -46,7 +45,7 @@ class StartPolicy:
         config.add_cleanup(self.templates.supervisor.close)
         self.early = EarlyWorkers(self.templates)
         self.mode = settings.mode
-        self.libraries = Libraries(project.packages(config), {})
+        self.libraries = Libraries(libraries.project_packages(config), {})
         self.preloads_libraries = self.mode == "preload" and settings.preload is None
         self.learned_imports: LearnedImports | None = None
         self.preloaded: set[str] = set()  # the learned modules that the last gang was given
@@ -62,11 +61,11 @@ class StartPolicy:
             if importlib.util.find_spec(name.partition(".")[0]) is None:
                 raise pytest.UsageError(f"--muster-preload: there is no module named {name!r}")
         self.suite_environment = environment.snapshot()
-        self.libraries.project |= project.holding_tests(session)
+        self.libraries.project |= libraries.packages_holding_tests(session)
         if self.libraries.log is None:
             self.libraries.guess(self._suite_changes())
         elif self.preloads_libraries:
-            for module in self.libraries.log.running_the_project():
+            for module in self.libraries.log.importing_the_project():
                 self._leave_out(module, "imports a module of the project")
 
     def _suite_changes(self) -> environment.Changes:

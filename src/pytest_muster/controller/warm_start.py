@@ -89,7 +89,7 @@ class WarmStart:
         """The suite is loaded. Keep the template and the early workers only if they fit it."""
         policy = self._policy
         if self._restart:
-            self._restart.insist()
+            self._restart.raise_if_due()
             # An early worker may have taken a port or a lock before this process came to it.
             if has_errors and policy.early:
                 policy.early.dismiss()

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_muster.history import origin, resume
-from pytest_muster.history.loads import Loads
 from pytest_muster.history.location import Location, Server, arguments_to_show
 from pytest_muster.history.records import (
     Attempt,
@@ -27,7 +26,7 @@ from pytest_muster.history.records import (
     UsageSample,
     segments_of,
 )
-from pytest_muster.history.store import bounds, metrics, profiles, runs, tables
+from pytest_muster.history.store import bounds, profiles, runs, tables
 from pytest_muster.history.store.database import (
     LOCK_WAIT,
     BackgroundTransaction,
@@ -38,6 +37,7 @@ from pytest_muster.history.store.database import (
     transaction,
 )
 from pytest_muster.history.summary import exit_is_explained
+from pytest_muster.history.usage import UsageLog
 from pytest_muster.util.clock import monotonic
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class History:
         self._uid: str | None = None  # of the run being recorded
         self._ending: tuple[str, int, bool, float] | None = None  # as stored
         self._attempts: list[Attempt] = []
-        self._usage = Loads()
+        self._usage = UsageLog()
         self._notes: list[RunNote] = []
         self._metrics: list[Metric] = []
         self._running: tuple[str, ...] = ()
@@ -100,12 +100,12 @@ class History:
         uid = self._uid
         run = self._run or self._new_run([], RunSettings("", "", [], "", "", 0, {}, {}), None)
         run = replace(run, running=self._running, attempts=self._attempts)
-        run = replace(run, loads=self._usage.all(), findings=self._notes)
+        run = replace(run, usage=self._usage.all(), notes=self._notes)
         if uid is None:
             return run, self._metrics
 
         def complete(db: Database) -> tuple[Run, list[Metric]]:
-            values = metrics.for_trends(db, run.ended or time.time())
+            values = tables.metrics_for_trends(db, run.ended or time.time())
             return replace(run, id=runs.id_of(db, uid) or 0), values
 
         return self._read(complete) or (run, self._metrics)
@@ -162,13 +162,13 @@ class History:
             if self._has_fallen_back and not runs.id_of(db, run.uid):  # The server had it.
                 return _add(db, resumed), _Progress()
             runs.take_over(db, resumed, run.process)
-            return run.uid, _Progress(len(run.attempts), old_text, notes=len(run.findings))
+            return run.uid, _Progress(len(run.attempts), old_text, notes=len(run.notes))
 
         segment = Segment(self._began, time.time(), slots or run.settings.slots)
         resumed = replace(run, process=self._process, segments=[*segments_of(run), segment])
-        self._attempts, self._usage = list(run.attempts), Loads(run.loads)
+        self._attempts, self._usage = list(run.attempts), UsageLog(run.usage)
         self._text_size = old_text = sum(map(bounds.text_size, run.attempts))
-        new_notes, self._notes = self._notes, list(run.findings)
+        new_notes, self._notes = self._notes, list(run.notes)
         self.record_notes(new_notes)
         self._uid, self._stored = self._write(take_over) or (None, _Progress())
         self._run = resumed
@@ -288,7 +288,7 @@ class History:
                 profiles.learn(db, run, first, [each.test for each in attempts], model, time.time())
                 tables.add_notes(db, run, stored.notes, notes)
                 tables.write_usage(db, run, new_usage, is_all=is_all, total=period_count)
-            metrics.add(db, values)
+            tables.add_metrics(db, values, bounds.METRICS)
             return progress
 
         return store
@@ -350,7 +350,7 @@ class History:
 
     def _forget(self) -> None:
         self._uid, self._attempts, self._metrics = None, [], []
-        self._run, self._usage, self._notes = None, Loads(), []
+        self._run, self._usage, self._notes = None, UsageLog(), []
         self._text_size, self._stored = 0, _Progress()
 
 

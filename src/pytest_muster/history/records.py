@@ -143,8 +143,8 @@ class Run:
     tests: Sequence[str]
     running: Sequence[str]  # at the last flush
     attempts: Sequence[Attempt]  # in the order in which they ended
-    loads: Sequence[UsagePeriod] = ()  # in the same order
-    findings: Sequence[RunNote] = ()
+    usage: Sequence[UsagePeriod] = ()  # in the same order
+    notes: Sequence[RunNote] = ()
     segments: Sequence[Segment] = ()  # Runs from older versions have none.
 
 

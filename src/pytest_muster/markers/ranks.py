@@ -7,7 +7,7 @@ import contextlib
 import pytest
 
 from pytest_muster.compat import test_cases
-from pytest_muster.markers.aliases import Marker, MarkerAliases
+from pytest_muster.markers.parsing import Marker, MarkerAliases
 
 MOST_RANKS = 126  # A gang's sockets must fit in one message to the template.
 

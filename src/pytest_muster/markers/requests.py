@@ -11,7 +11,7 @@ import pytest
 from pytest_muster.compat import benchmarks
 from pytest_muster.frameworks.backends import BUILT_IN
 from pytest_muster.markers import pools, ranks
-from pytest_muster.markers.aliases import Marker, MarkerAliases, Needs
+from pytest_muster.markers.parsing import Marker, MarkerAliases, Needs
 
 
 class Request(NamedTuple):

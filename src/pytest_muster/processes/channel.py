@@ -32,6 +32,9 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # `isinstance` would ask the object, and a mock or a proxy may claim to be anything.
         kind = type(value)
+        if type(kind) is EnumMeta and _is_known_everywhere(kind):
+            # Python 3.11.2 would rebuild a member with `getattr`, which is sent here as text.
+            return kind, (value.value,)
         if value is _rebuild or _is_known_everywhere(value if kind is type else kind):
             return NotImplemented
         if kind is EnumMeta and _is_known_everywhere(value):

@@ -47,7 +47,7 @@ class Service(Child):
         super().__init__([*command, folder], Path(folder), environment)
         self.output = resources.enter_context(contextlib.closing(output.Follower(self.log)))
 
-    def introduce(self, settings: object) -> Any:
+    def handshake(self, settings: object) -> Any:
         """Send the program its settings, and return its answer. If none comes, stop it."""
         try:
             self._await(self._listener)

@@ -189,7 +189,7 @@ class _Adviser:
         return fact, change, [(last.attempt.test, format_duration(length))]
 
     def _gpu_memory(self) -> _Text:
-        fullest = _fullest([use for period in self._run.loads for use in period.gpus.values()])
+        fullest = _fullest([use for period in self._run.usage for use in period.gpus.values()])
         fact = "Slots stood idle while tests waited for GPU memory."
         change = "Make the largest tests smaller, or add GPUs. More slots will not help."
         if fullest and fullest[0] < fullest[1] / 2:
@@ -203,7 +203,7 @@ class _Adviser:
         return fact, change, self._most(lambda a: max(a.gpu_memory or [0]), format_size)
 
     def _memory(self) -> _Text:
-        fullest = _fullest([period.memory for period in self._run.loads])
+        fullest = _fullest([period.memory for period in self._run.usage])
         fact = "Slots stood idle while tests waited for RAM."
         change = "Make the largest tests smaller, or raise `--muster-memory` if there is more."
         if fullest and fullest[0] < fullest[1] / 2:
@@ -221,7 +221,7 @@ class _Adviser:
             "A group runs in one worker, so make groups smaller (`--muster-group`, `xdist_group`)."
             " A gang or an exclusive test also waits until enough slots are free at once."
         )
-        if not self._run.loads:
+        if not self._run.usage:
             fact += " The run has no readings to say why."
             change += " Tests may also have waited for memory, a lock or a new process."
         return fact, change, []

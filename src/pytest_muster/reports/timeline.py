@@ -84,7 +84,7 @@ def timeline_of(run: Run) -> Timeline:
     for attempt in run.attempts:
         if attempt.worker and attempt.started:
             attempts[bisect_right(borders, attempt.started)].append(attempt)
-    for period in run.loads:
+    for period in run.usage:
         usage[bisect_right(borders, period.ended)].append(period)
     layouts, start, last = [], 0.0, 0.0
     for segment, own_attempts, own_usage in zip(segments, attempts, usage, strict=True):

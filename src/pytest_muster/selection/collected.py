@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 import posixpath
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatch
 from functools import cached_property, partial
@@ -15,12 +16,11 @@ from typing import NamedTuple
 import pytest
 
 from pytest_muster.config.ids import bare_id, prefix
-from pytest_muster.selection.arguments import Arguments
-from pytest_muster.selection.entries import Entry
-from pytest_muster.selection.nearest import Names
+from pytest_muster.selection.entries import Arguments, Entry
 
 # Suggestions take a few milliseconds each, and a list that is far out of date needs thousands.
 _MOST_SHOWN = 50
+_CANDIDATES_EACH_SIDE = 40
 
 
 class Match(NamedTuple):
@@ -249,3 +249,41 @@ class CollectedPaths:
 
 def _path(name: str) -> str:
     return name.partition("::")[0]
+
+
+class Names:
+    """Owns a set of names. A typo spares one end, so only names with a similar end are compared."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._forwards = sorted(names)
+        self._backwards = sorted(name[::-1] for name in self._forwards)
+
+    def nearest(self, name: str, count: int = 1) -> list[str]:
+        alike_at_end = (other[::-1] for other in _neighbours(name[::-1], self._backwards))
+        candidates = sorted({*_neighbours(name, self._forwards), *alike_at_end})
+        columns = enumerate(zip(name, *candidates[:1], *candidates[-1:], strict=False))
+        shared = next((place for place, letters in columns if len(set(letters)) > 1), 0)
+        wanted = _triples(name[shared:])
+
+        # Likeness counts shared runs of three letters, because difflib is slow on long ids.
+        def likeness(candidate: str) -> tuple[float, int]:
+            triples = _triples(candidate[shared:])
+            common = len(wanted & triples)
+            return common / (len(wanted) + len(triples) - common), -abs(len(candidate) - len(name))
+
+        return heapq.nlargest(count, candidates, key=likeness)
+
+
+def _neighbours(name: str, names: list[str]) -> list[str]:
+    start = max(
+        0,
+        min(
+            bisect_left(names, name) - _CANDIDATES_EACH_SIDE, len(names) - 2 * _CANDIDATES_EACH_SIDE
+        ),
+    )
+    return names[start : start + 2 * _CANDIDATES_EACH_SIDE]
+
+
+def _triples(text: str) -> set[tuple[str, str, str]]:
+    text = f"  {text.lower()} "
+    return set(zip(text, text[1:], text[2:], strict=False))

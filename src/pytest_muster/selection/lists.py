@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from pytest_muster.selection import marking
-from pytest_muster.selection.arguments import parse_arguments
 from pytest_muster.selection.collected import (
     Collected,
     CollectedPaths,
@@ -16,30 +15,30 @@ from pytest_muster.selection.collected import (
     Unmatched,
     format_unmatched,
 )
-from pytest_muster.selection.entries import Entry, read_entries
-from pytest_muster.selection.facts import Facts
+from pytest_muster.selection.entries import Entry, parse_arguments, read_entries
+from pytest_muster.selection.platforms import Platform
 from pytest_muster.util.files import FileError
 
 
-def read_list(file: Path, facts: Facts, notes: list[str]) -> list[Entry]:
+def read_list(file: Path, platform: Platform, notes: list[str]) -> list[Entry]:
     """The entries of a text or YAML list that hold on this machine. Raises FileError."""
     if file.suffix.lower() == ".json":
         raise FileError(file, None, "a list is text or YAML; JSON is for --muster-waives")
     if file.suffix.lower() in (".yml", ".yaml"):
         from pytest_muster.selection.yaml_lists import read_yaml_list
 
-        entries = read_yaml_list(file, facts, notes)
+        entries = read_yaml_list(file, platform, notes)
     else:
         entries = read_entries(file)
-    return [entry for entry in entries if facts.is_platform(entry.platform)]
+    return [entry for entry in entries if platform.has_name(entry.platform)]
 
 
 class Lists:
     """Owns the entries of the run's list files."""
 
-    def __init__(self, files: Sequence[Path], facts: Facts) -> None:
+    def __init__(self, files: Sequence[Path], platform: Platform) -> None:
         self._file_notes: list[str] = []
-        entries = [entry for file in files for entry in read_list(file, facts, self._file_notes)]
+        entries = [entry for file in files for entry in read_list(file, platform, self._file_notes)]
         self._named = [(entry, parse_arguments(entry)) for entry in entries]
 
     def match(self, collected: Collected) -> list[Match]:

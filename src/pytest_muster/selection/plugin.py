@@ -17,10 +17,10 @@ from pytest_muster.config.run_notes import record_notes
 from pytest_muster.history.records import CASE, RunNote
 from pytest_muster.keys import ORDER_IS_FIXED, SUITE_PROPERTIES, is_unstable
 from pytest_muster.selection.collected import Collected, CollectedPaths
-from pytest_muster.selection.facts import Facts
 from pytest_muster.selection.lists import Lists, in_list_order
 from pytest_muster.selection.marking import note_excused
 from pytest_muster.selection.opt_in import OptIns
+from pytest_muster.selection.platforms import Platform
 from pytest_muster.selection.shards import ShardSpec, parse_shard, read_durations, take_shard
 from pytest_muster.selection.unstable import UnstableTests
 from pytest_muster.selection.waives import Waives
@@ -59,13 +59,15 @@ class Selection:
         self._config = config
         self._summary: _Summary | None = None
         self._checking = options.is_set(config, "waives-check")
-        facts = Facts(config)
+        platform = Platform(config)
         lists, waives = files_of(config, "list"), files_of(config, "waives")
         if self._checking and not waives:
             raise pytest.UsageError("--muster-waives-check needs --muster-waives=FILE")
-        self._lists = Lists(lists, facts) if lists else None
+        self._lists = Lists(lists, platform) if lists else None
         self._case = config.stash.get(SUITE_PROPERTIES, {}).get(CASE, "")
-        self._waives = Waives(waives, facts, self._checking, bool(self._case)) if waives else None
+        self._waives = (
+            Waives(waives, platform, self._checking, bool(self._case)) if waives else None
+        )
         self._opt_ins = OptIns(config)
         self._opt_ins.register_markers()
         self._opt_ins.set_variables()  # A conftest file may have enabled another marker.

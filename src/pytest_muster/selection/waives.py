@@ -13,17 +13,23 @@ from pathlib import Path
 import pytest
 
 from pytest_muster.selection import marking
-from pytest_muster.selection.arguments import Arguments, only_selects, parse_arguments
 from pytest_muster.selection.collected import (
     Collected,
     CollectedPaths,
     Match,
+    Names,
     Unmatched,
     format_unmatched,
 )
-from pytest_muster.selection.entries import VERDICTS, Entry, parse_entries
-from pytest_muster.selection.facts import Facts
-from pytest_muster.selection.nearest import Names
+from pytest_muster.selection.entries import (
+    VERDICTS,
+    Arguments,
+    Entry,
+    only_selects,
+    parse_arguments,
+    parse_entries,
+)
+from pytest_muster.selection.platforms import Platform
 from pytest_muster.util.files import FileError, key_lines, parse_json_object, read_text
 
 _SYSTEMS = {"linux": "linux", "mac": "darwin", "macos": "darwin", "win": "win", "windows": "win"}
@@ -38,7 +44,7 @@ class Waives:
     """Owns the entries of the run's waive files, which are text or PyTorch's JSON."""
 
     def __init__(
-        self, files: Sequence[Path], facts: Facts, checking: bool, has_cases: bool
+        self, files: Sequence[Path], platform: Platform, checking: bool, has_cases: bool
     ) -> None:
         self.entries: list[Entry] = []  # the lines of text files that hold on this machine
         self.stale: list[Unmatched] = []  # `apply` fills this in.
@@ -49,17 +55,17 @@ class Waives:
         self._for_other_platforms = 0
         self._file_notes: list[str] = []
         for file in files:
-            self._read(file, facts)
+            self._read(file, platform)
 
-    def _read(self, file: Path, facts: Facts) -> None:
+    def _read(self, file: Path, platform: Platform) -> None:
         if file.suffix.lower() in (".yml", ".yaml"):
             raise FileError(file, None, "waives are text or JSON; YAML is for --muster-list")
         text = read_text(file)
         if file.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-            self._disabled += _parse_disabled(file, text, facts, self._file_notes)
+            self._disabled += _parse_disabled(file, text, platform, self._file_notes)
             return
         for entry in parse_entries(file, text):
-            if not facts.is_platform(entry.platform):
+            if not platform.has_name(entry.platform):
                 self._for_other_platforms += 1
                 continue
             self.entries.append(entry)
@@ -108,7 +114,7 @@ class Waives:
         return notes + format_unmatched(title, unmarked, verbose) + self._file_notes
 
 
-def _parse_disabled(file: Path, text: str, facts: Facts, notes: list[str]) -> list[Entry]:
+def _parse_disabled(file: Path, text: str, platform: Platform, notes: list[str]) -> list[Entry]:
     """The entries of PyTorch's disabled-tests file that hold here. Raises FileError.
 
     The format is `{"test_x (__main__.TestY)": [URL, platforms]}`.
@@ -122,13 +128,13 @@ def _parse_disabled(file: Path, text: str, facts: Facts, notes: list[str]) -> li
                 platforms = {word.strip().lower() for word in words}
             case _:
                 raise FileError(file, lines[key], f"expected [URL, [platforms]] for {key!r}")
-        unknown = {word for word in platforms - {*_SYSTEMS, *_MODES} if not facts.is_platform(word)}
+        unknown = {word for word in platforms - {*_SYSTEMS, *_MODES} if not platform.has_name(word)}
         platforms -= unknown
         if unknown:
             effect = "" if platforms else ", so the test is disabled everywhere"
             names = ", ".join(sorted(unknown))
             notes.append(f"{file}:{lines[key]}: ignored the unknown platform {names}{effect}")
-        if not platforms or any(_holds(word) or facts.is_platform(word) for word in platforms):
+        if not platforms or any(_holds(word) or platform.has_name(word) for word in platforms):
             entries.append(Entry(key.strip(), {"SKIP": link.strip()}, None, file, lines[key]))
     return entries
 

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from pytest_muster.selection.entries import MAX_ENTRIES, Entry, parse_entry
-from pytest_muster.selection.facts import Facts
+from pytest_muster.selection.platforms import Platform
 from pytest_muster.util.files import MIB, FileError, read_text
 
 MAX_BYTES = 4 * MIB
@@ -28,10 +28,10 @@ class Block:
     entries: list[Entry]
 
 
-def read_yaml_list(file: Path, facts: Facts, notes: list[str]) -> list[Entry]:
+def read_yaml_list(file: Path, platform: Platform, notes: list[str]) -> list[Entry]:
     """The entries of the blocks whose conditions hold. Raises FileError."""
     blocks = read_blocks(file)
-    values = {key: facts.value(key) for block in blocks for key, _ in block.condition}
+    values = {key: platform.value(key) for block in blocks for key, _ in block.condition}
 
     def applies(block: Block) -> bool:
         tests = ((values[key], holds) for key, holds in block.condition)

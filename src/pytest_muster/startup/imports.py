@@ -97,7 +97,7 @@ class ImportLog:
             if each.module in sys.modules and not is_within(each.module, excluded)
         ]
 
-    def running_the_project(self) -> list[str]:
+    def importing_the_project(self) -> list[str]:
         """The libraries that went on to import a module of the project."""
         return [entry.outer.module for entry in self._entries if entry.imports_the_project]
 

@@ -1,16 +1,25 @@
-"""Decides which libraries a template preloads, and which ones each process imports itself."""
+"""Decides what a template preloads: the suite's libraries and those that its tests import.
+
+The project under test is never preloaded, and neither is a library that proved unsafe or stale.
+"""
 
 from __future__ import annotations
 
+import os
+import re
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
 
 from pytest_muster.startup.imports import Import, ImportLog, is_within, loaded_libraries
 from pytest_muster.startup.preloading import ImportList
 
 # A library that was left out may be fixed later, and trying again costs only one import.
 _TRY_AGAIN_AFTER = 7 * 24 * 3600
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.:]+)")
 
 
 class LeftOut(NamedTuple):
@@ -77,3 +86,63 @@ class Libraries:
         if self.log and imports != self._fixed:
             imports = self.log.libraries(excluded)
         return ImportList(imports, excluded)
+
+
+def project_packages(config: pytest.Config) -> set[str]:
+    """The project's packages that are known before the suite loads, even installed ones."""
+    given, root = config.known_args_namespace, config.rootpath
+    folders = [folder for parent in (root, root / "src") for folder in parent.glob("*/")]
+    is_a_project = not _installed_packages([root / "any"])
+    names = {each.name for each in folders if is_a_project and (each / "__init__.py").exists()}
+    names.add(root.name.replace("-", "_"))
+    selected = [str(each) for each in given.file_or_dir] or config.getini("testpaths") or ["."]
+    names |= _installed_packages(config.invocation_params.dir / each for each in selected)
+    modules = [each for each in getattr(given, "cov_source", None) or () if isinstance(each, str)]
+    if given.pyargs:
+        modules += selected
+    return names | {re.split(r"[.:]", each)[0] for each in modules}
+
+
+def packages_holding_tests(session: pytest.Session) -> set[str]:
+    return _installed_packages({item.path for item in session.items})
+
+
+def _installed_packages(paths: Iterable[Path | str]) -> set[str]:
+    return {found[1] for path in paths if (found := _INSTALLED.match(os.path.abspath(path)))}
+
+
+class LearnedImports:
+    """Owns the modules learned for each test file, and those that must not be preloaded."""
+
+    def __init__(self, remembered: Any) -> None:
+        remembered = remembered if isinstance(remembered, dict) else {}
+        self.left_out = still_left_out(remembered.get("left_out", {}))
+        self.modules: dict[str, None] = {}  # for this run, in the order of import
+        self._by_file: dict[str, list[str]] = dict(remembered.get("files", {}))
+
+    def recall_for(self, files: Iterable[str]) -> None:
+        for file in files:
+            self.modules |= dict.fromkeys(self._allowed(self._by_file.get(file, ())))
+
+    def learn(self, file: str, imported: list[tuple[str, bool]]) -> None:
+        """`imported` has each module, and whether the variables were unchanged at its import."""
+        for module in (module for module, is_clean in imported if not is_clean):
+            self.leave_out(module, "follows a change of variables")
+        new = [module for module in self._allowed(dict(imported)) if module not in self.modules]
+        if new:
+            self.modules |= dict.fromkeys(new)
+            self._by_file[file] = list(dict.fromkeys([*self._by_file.get(file, ()), *new]))
+
+    def leave_out(self, module: str, reason: str) -> None:
+        self.left_out.setdefault(module, LeftOut(reason, False, time.time()))
+        self.modules = dict.fromkeys(self._allowed(self.modules))
+
+    def to_remember(self) -> dict[str, object]:
+        files = {file: self._allowed(modules) for file, modules in self._by_file.items()}
+        return {
+            "left_out": {module: list(entry) for module, entry in self.left_out.items()},
+            "files": {file: modules for file, modules in files.items() if modules},
+        }
+
+    def _allowed(self, modules: Iterable[str]) -> list[str]:
+        return [module for module in modules if not is_within(module, self.left_out)]

@@ -99,7 +99,7 @@ class Restart:
             sys.excepthook = lambda *_: None
         raise _Restarting
 
-    def insist(self) -> None:
+    def raise_if_due(self) -> None:
         """Raise again if a restart is due, because the suite may have caught the exception."""
         if self._is_due:
             raise _Restarting

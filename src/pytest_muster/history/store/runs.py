@@ -115,8 +115,8 @@ def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
         tests=tests,
         running=running,
         attempts=tables.read_attempts(db, run) if with_attempts else [],
-        loads=tables.read_usage(db, run) if with_attempts else [],
-        findings=tables.read_notes(db, run) if with_attempts else [],
+        usage=tables.read_usage(db, run) if with_attempts else [],
+        notes=tables.read_notes(db, run) if with_attempts else [],
         segments=[Segment(*fields) for fields in segments],
     )
 

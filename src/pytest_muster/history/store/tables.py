@@ -1,4 +1,4 @@
-"""Turns attempts, usage, notes and cached values into rows, and rows back into them.
+"""Turns attempts, usage, notes, metrics and cached values into rows, and back.
 
 No database takes a lone surrogate, and PostgreSQL takes no NUL. Each is stored as U+FFFF and
 four hex digits, as is U+FFFF itself. All other text is stored as it is.
@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pytest_muster.history.records import Attempt, RunNote, UsagePeriod
+from pytest_muster.history.records import Attempt, Metric, RunNote, UsagePeriod
 from pytest_muster.history.store.database import Database, HistoryError
 
 _MARK = "\uffff"
+_METRIC_COLUMNS = "name, value, unit, labels, recorded, host, test, rank, git_commit, ci"
+_FOR_TRENDS = 50_000
 
 
 @contextmanager
@@ -169,3 +171,52 @@ def write_cache(db: Database, key: str, value: object, now: float) -> None:
 def read_cache(db: Database, key: str) -> Any:
     row = db.execute("SELECT value FROM facts WHERE name = ?", (escape(key),)).fetchone()
     return from_json(row[0]) if row else None
+
+
+def add_metrics(db: Database, metrics: Sequence[Metric], most: int) -> None:
+    if not metrics:
+        return
+    db.executemany(
+        f"INSERT INTO metrics ({_METRIC_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        [
+            (
+                escape(m.name), m.value, escape(m.unit), to_json(m.labels), m.recorded,
+                escape(m.host), escape(m.test), m.rank, m.commit, to_json(m.ci),
+            )
+            for m in metrics
+        ],
+    )  # fmt: skip
+    (newest,) = db.execute("SELECT max(id) FROM metrics").fetchone()
+    db.execute("DELETE FROM metrics WHERE id <= ?", (newest - most,))
+
+
+def read_metrics(
+    db: Database, *, name: str | None = None, commit: str | None = None
+) -> list[Metric]:
+    """Return the matching metrics, oldest first."""
+    wanted = {"name": name, "git_commit": commit}
+    given = {column: escape(text) for column, text in wanted.items() if text is not None}
+    conditions = "".join(f" AND {column} = :{column}" for column in given)
+    rows = db.execute(
+        f"SELECT {_METRIC_COLUMNS} FROM metrics WHERE 1 = 1{conditions} ORDER BY recorded, id",
+        given,
+    )
+    return _metrics(rows)
+
+
+def metrics_for_trends(db: Database, until: float) -> list[Metric]:
+    """Return the last metrics up to that time, oldest first."""
+    last = "SELECT * FROM metrics WHERE recorded <= ? ORDER BY id DESC LIMIT ?"
+    ordered = f"SELECT {_METRIC_COLUMNS} FROM ({last}) AS last_ones ORDER BY recorded, id"
+    return _metrics(db.execute(ordered, (until, _FOR_TRENDS)))
+
+
+@checking_values()
+def _metrics(rows: Iterable[Any]) -> list[Metric]:
+    return [
+        Metric(
+            unescape(name), value, unescape(unit), from_json(labels), recorded, unescape(host),
+            unescape(test), rank, commit, from_json(ci),
+        )
+        for name, value, unit, labels, recorded, host, test, rank, commit, ci in rows
+    ]  # fmt: skip

@@ -16,7 +16,7 @@ def cases_of(run: Run) -> dict[str, Element]:
     ending = summary.why_no_verdict(run)
     by_id = {each.test: _case(each, ending) for each in summary.summaries_of(run).values()}
     # If the run passed, its errors date from before it was resumed and no longer apply.
-    errors = [each for each in run.findings if each.kind in ERRORS and run.exit_code != 0]
+    errors = [each for each in run.notes if each.kind in ERRORS and run.exit_code != 0]
     for error in errors:
         by_id[error.title] = case = cases.new_case(error.title)
         case.append(cases.result("error", cases.COLLECTION_FAILURE, error.details))

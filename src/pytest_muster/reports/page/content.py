@@ -73,7 +73,7 @@ def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
         "findings": [
             {"kind": "error" if each.kind in ERRORS else each.kind}
             | {"title": one_line(each.title), "details": lines(each.details)}
-            for each in run.findings
+            for each in run.notes
         ],
         "trends": [
             trend | {"title": one_line(trend["title"]), "unit": one_line(trend["unit"])}

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_muster.history.location import arguments_to_show
-from pytest_muster.selection.arguments import only_selects, split_words
-from pytest_muster.selection.entries import Entry, outline
-from pytest_muster.selection.facts import Facts
+from pytest_muster.selection.entries import Entry, only_selects, outline, split_words
 from pytest_muster.selection.lists import read_list
 from pytest_muster.selection.marking import describe, place
+from pytest_muster.selection.platforms import Platform
 from pytest_muster.util.files import FileError
 
 MINUTE = 60.0
@@ -43,10 +42,12 @@ class Case:
         return next((MINUTE * int(entry.markers["TIMEOUT"]) for entry in entries), None)
 
 
-def read_cases(file: Path, facts: Facts, waives: Sequence[Entry], notes: list[str]) -> list[Case]:
+def read_cases(
+    file: Path, platform: Platform, waives: Sequence[Entry], notes: list[str]
+) -> list[Case]:
     """A case that is listed twice runs once, at its first place. Raises FileError."""
     waived: Mapping[Sequence[str], Entry] = {_words(waive): waive for waive in waives}
-    entries = {_words(entry): entry for entry in read_list(file, facts, notes)}
+    entries = {_words(entry): entry for entry in read_list(file, platform, notes)}
     # Waives that only select tests are checked by each case's pytest.
     unused = [w for words, w in waived.items() if words not in entries and not only_selects(w)]
     if unused:

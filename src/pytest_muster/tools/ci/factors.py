@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_muster.selection.arguments import split_words
+from pytest_muster.selection.entries import split_words
 from pytest_muster.util.files import FileError, read_text
 
 MAX_ROWS = 200_000

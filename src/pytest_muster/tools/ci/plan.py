@@ -18,7 +18,7 @@ from pytest_muster.config.ids import prefix
 from pytest_muster.config.settings import MOST_WORKERS
 from pytest_muster.history.location import arguments_to_show
 from pytest_muster.history.records import CASE
-from pytest_muster.selection.facts import Facts
+from pytest_muster.selection.platforms import Platform
 from pytest_muster.selection.plugin import files_of
 from pytest_muster.selection.waives import Waives
 from pytest_muster.tools.ci.cases import Case, read_cases
@@ -46,14 +46,14 @@ class JobPlanner:
         self.notes: list[str] = []
         self._config = config
         self._arguments = arguments
-        self._facts = Facts(config)
+        self._platform = Platform(config)
         self._override = _override()
 
     def cases(self, file: Path | None) -> list[Case]:
         checking = options.is_set(self._config, "waives-check")
-        waives = Waives(files_of(self._config, "waives"), self._facts, checking, bool(file))
+        waives = Waives(files_of(self._config, "waives"), self._platform, checking, bool(file))
         if file:
-            return read_cases(file, self._facts, [] if checking else waives.entries, self.notes)
+            return read_cases(file, self._platform, [] if checking else waives.entries, self.notes)
         return [Case(shlex.join(arguments_to_show(self._plain_arguments())) or ".")]
 
     def _plain_arguments(self) -> Iterator[str]:
@@ -72,7 +72,7 @@ class JobPlanner:
         defaults = {"retries": str(RETRIES), "timeout": str(TIMEOUT if limit is None else limit)}
         note = f"{OVERRIDE} gives {self._override} slots" if self._override else ""
         if factors and not self._override:
-            gpu = self._facts.value("gpu") or ""
+            gpu = self._platform.value("gpu") or ""
             factor = factors.get(case.name, gpu) or factors.get(_other_name(case), gpu)
             if factor:
                 defaults["workers"] = str(min(factor, cap, MOST_WORKERS))

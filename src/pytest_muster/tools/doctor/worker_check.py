@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from pytest_muster.compat.plugin_objects import PluginObjects
-from pytest_muster.controller import invocation
-from pytest_muster.controller.identities import Identities
+from pytest_muster.controller import specs
 from pytest_muster.controller.loading import SuiteLoad
-from pytest_muster.controller.specs import early_spec
+from pytest_muster.controller.specs import Identities, early_spec
 from pytest_muster.frameworks.backends.base import variables
 from pytest_muster.processes.supervisor import Gone
 from pytest_muster.protocol.messages import Loaded, Loading, Reply, StaleModules
@@ -72,7 +71,7 @@ class WorkerCheck:
         spec = early_spec(EarlyWorker(worker_index, of_rank, []), self._identities, slots)
         spec.mode = mode
         spec.save(folder)
-        early = invocation.before_collection(config, PluginObjects(config))
+        early = specs.invocation_before_collection(config, PluginObjects(config))
         no_coverage = ["--no-cov"] if hasattr(config.option, "no_cov") else []
         options = {"log_file": os.devnull, "allure_report_dir": None, "update_snapshots": False}
         early = early._replace(

@@ -1,4 +1,4 @@
 """Launches whole distributed programs, for `muster launch` and the `launch` fixture.
 
-Start reading at `runner`. `starter` and `inside` run in the launched processes.
+Start reading at `runner`. `rank_exec` and `inside` run in the launched processes.
 """

@@ -24,7 +24,7 @@ def collected(request: LaunchRequest) -> Iterator[tuple[str, str] | None]:
         import coverage
     except ImportError:
         raise LaunchError("measuring coverage needs the package `coverage`") from None
-    from pytest_muster.compat.coverage import _move_into  # It imports pytest, which is slow.
+    from pytest_muster.compat.coverage import move_into  # It imports pytest, which is slow.
 
     project = str(request.project)
     if current := coverage.Coverage.current():
@@ -46,7 +46,7 @@ def collected(request: LaunchRequest) -> Iterator[tuple[str, str] | None]:
             with _locked(target.parent):
                 combined = coverage.CoverageData(str(target))
                 combined.read()
-                _move_into(combined, Path(folder))
+                move_into(combined, Path(folder))
     except coverage.CoverageException as error:
         raise LaunchError(f"coverage: {error}") from None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_muster.frameworks.backends import mpi
 from pytest_muster.frameworks.backends.base import LOOPBACK
 from pytest_muster.processes import python
-from pytest_muster.tools.launch import starter
+from pytest_muster.tools.launch import rank_exec
 from pytest_muster.tools.launch.request import LaunchError, LaunchRequest
 
 LOG = "launcherlog"
@@ -26,11 +26,11 @@ def check_installed(launcher: str) -> None:
 
 def command(
     request: LaunchRequest,
-    ranks: list[starter.RankSpec],
+    ranks: list[rank_exec.RankSpec],
     env: Mapping[str, str],
     port: int,
     folder: Path,
-) -> starter.ExecCommand:
+) -> rank_exec.ExecCommand:
     """The launcher starts a wrapper for each rank, which records the rank's output and exit."""
     env, count = dict(env), str(len(ranks))
     if request.launcher == "mpiexec":
@@ -58,8 +58,8 @@ def command(
             names.append("CUDA_VISIBLE_DEVICES")
         withheld = {name: env.pop(name) for name in names if name in env}
         ranks = [rank._replace(env=withheld) for rank in ranks]
-    script, orders = folder / "stand_in.py", folder / "ranks.pickle"
-    script.write_text(python.script(starter.__name__, "stand_in"), encoding="utf-8")
+    script, orders = folder / "rank_wrapper.py", folder / "ranks.pickle"
+    script.write_text(python.script(rank_exec.__name__, "rank_wrapper"), encoding="utf-8")
     orders.write_bytes(pickle.dumps(ranks))
     log = os.path.abspath(request.log_dir / LOG)
-    return starter.ExecCommand([*start, str(script), str(orders)], env, log)
+    return rank_exec.ExecCommand([*start, str(script), str(orders)], env, log)

@@ -13,7 +13,7 @@ from time import sleep
 from pytest_muster.machine.gpus import Driver, GpuError, open_driver
 from pytest_muster.processes import python
 from pytest_muster.processes.supervisor import Supervisor, Template
-from pytest_muster.tools.launch import coverage_data, environment, launchers, starter
+from pytest_muster.tools.launch import coverage_data, environment, launchers, rank_exec
 from pytest_muster.tools.launch.attempt import LaunchAttempt, explain
 from pytest_muster.tools.launch.layout import Layout, LayoutPlanner
 from pytest_muster.tools.launch.request import LaunchError, LaunchRequest
@@ -133,10 +133,10 @@ class _LaunchRunner:
             start_log = AttemptLog(result.log_dir / launchers.LOG if launcher else supervisor.log)
             program = list(request.program)
             ranks = [
-                starter.RankSpec(rank, program, str(log.path), str(journal), self._coverage)
+                rank_exec.RankSpec(rank, program, str(log.path), str(journal), self._coverage)
                 for rank, log in logs.items()
             ]
-            command = python.command(starter.__name__, "serve", folder)
+            command = python.command(rank_exec.__name__, "serve", folder)
             template = supervisor.start_template(command, env, request.cwd)
             stack.callback(_stop_template, template)
             messages: list[object]
@@ -146,7 +146,9 @@ class _LaunchRunner:
                 messages = [self._with_variables(rank, layout, rendezvous) for rank in ranks]
                 if rendezvous.listener:
                     store = supervisor.start(template, folder, 1)
-                    store.channels[0].try_send(starter.ServeStore(), [rendezvous.listener.fileno()])
+                    store.channels[0].try_send(
+                        rank_exec.ServeStore(), [rendezvous.listener.fileno()]
+                    )
                     rendezvous.listener.close()  # Ranks must notice if the store dies.
             gang = supervisor.start(template, folder, len(messages))
             for channel, message in zip(gang.channels, messages, strict=True):
@@ -177,8 +179,8 @@ class _LaunchRunner:
         return len(layout.gpus or (self._driver.gpus if self._driver else ()))
 
     def _with_variables(
-        self, rank: starter.RankSpec, layout: Layout, rendezvous: environment.Rendezvous
-    ) -> starter.RankSpec:
+        self, rank: rank_exec.RankSpec, layout: Layout, rendezvous: environment.Rendezvous
+    ) -> rank_exec.RankSpec:
         gpus = self._visible_gpus(layout)
         env = environment.of_rank(rank.number, layout, rendezvous, gpus, self._id)
         env["TORCHELASTIC_RESTART_COUNT"] = str(self._result.restarts)

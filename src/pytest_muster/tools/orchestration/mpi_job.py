@@ -59,7 +59,7 @@ class MpiJob:
         ]
         self.service = Service("the MPI pool", command, environment)
         settings = PoolSettings(size, sys.path, _locate(modules))
-        self._pids, segments = self.service.introduce(settings)
+        self._pids, segments = self.service.handshake(settings)
         for segment in segments:
             self.service.remove_at_end(segment)
         self._listener = threading.Thread(target=self._listen, name="muster-mpi-pool", daemon=True)

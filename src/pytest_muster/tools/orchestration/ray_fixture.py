@@ -49,7 +49,7 @@ def cluster_for(request: pytest.FixtureRequest) -> Iterator[RayCluster]:
             "Ray", python.command("pytest_muster.frameworks.ray_head", "main"), environment
         )
         try:
-            address = head.introduce(cpus)
+            address = head.handshake(cpus)
         except ServiceError as error:
             _fail(str(error))
         stack.callback(head.stop)

@@ -21,7 +21,7 @@ from pytest_muster.controller.loading import LoadingPlugin, SuiteLoad
 from pytest_muster.history.records import Run
 from pytest_muster.markers.requests import Requests
 from pytest_muster.processes.output import sent_to, tail
-from pytest_muster.selection.nearest import Names
+from pytest_muster.selection.collected import Names
 from pytest_muster.startup import environment
 from pytest_muster.tools.why import predecessors, trial_main
 from pytest_muster.tools.why.commands import Commands, without_shuffling

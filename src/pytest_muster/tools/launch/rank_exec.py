@@ -74,7 +74,7 @@ def _execute(command: ExecCommand) -> NoReturn:
     os.execve(command.arguments[0], command.arguments, command.env)
 
 
-def stand_in(file: str) -> None:
+def rank_wrapper(file: str) -> None:
     """Run one rank and write its exit to the journal. Other launchers start this for each rank."""
     number = next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ)
     rank: RankSpec = pickle.loads(Path(file).read_bytes())[number]

@@ -11,7 +11,7 @@ from pytest_muster.history.store import bounds
 _SHORTEST_PERIOD = 0.25
 
 
-class Loads:
+class UsageLog:
     """Owns the usage periods of every node. When there are too many, their length doubles."""
 
     def __init__(self, earlier: Iterable[UsagePeriod] = ()) -> None:

@@ -25,7 +25,7 @@ def _parse_condition(text: str) -> tuple[str, str]:
     return key.lower(), value
 
 
-class Facts:
+class Platform:
     """Owns the platform names and condition values that the user gave or this machine has."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -34,7 +34,7 @@ class Facts:
         self._platforms = options.read_all(config, "platform", str)
         self._stem = re.split("[-/]", prefix(config))[0]
 
-    def is_platform(self, name: str | None) -> bool:
+    def has_name(self, name: str | None) -> bool:
         if name is None or name in self._platforms:
             return True
         if self._platforms:
