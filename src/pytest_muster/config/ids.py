@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable
 import pytest
 
 from pytest_muster import options
-from pytest_muster.compat import node_ids
+from pytest_muster.compat import pytest_collection
 
 _BARE_ID = pytest.StashKey[str]()
 
@@ -51,14 +51,16 @@ class Prefixer:
         for item in items:
             if _BARE_ID not in item.stash:
                 item.stash[_BARE_ID] = item.nodeid
-            node_ids.set_node_id(item, self._start + item.nodeid)
+            pytest_collection.set_node_id(item, self._start + item.nodeid)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         # pytest's cache keeps bare ids, so that --lf works under any prefix, or none.
         config = session.config
-        node_ids.rename_remembered_failures(config, lambda name: self._start + name)
+        pytest_collection.rename_remembered_failures(config, lambda name: self._start + name)
         try:
             return (yield)
         finally:
-            node_ids.rename_remembered_failures(config, lambda name: name.removeprefix(self._start))
+            pytest_collection.rename_remembered_failures(
+                config, lambda name: name.removeprefix(self._start)
+            )

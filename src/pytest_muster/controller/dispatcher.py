@@ -24,9 +24,11 @@ from pytest_muster.controller.gang import (
     GangDown,
     GangSupervisor,
     NodeGone,
+    RankMessage,
     RunInterrupted,
     Scheduled,
     State,
+    SupervisorEvent,
     SupervisorInput,
     TimeLimits,
 )
@@ -48,15 +50,7 @@ _NAP = 0.01
 _MOST_STARTUP_FAILURES = 3
 _FREEZE_EVERY = 500  # verdicts
 
-Event = (
-    messages.NodeEvent
-    | model.Event
-    | AttemptBegan
-    | AttemptEnded
-    | Scheduled
-    | GangDown
-    | RunInterrupted
-)
+Event = messages.NodeEvent | model.Event | SupervisorEvent | Scheduled | RunInterrupted
 
 
 @dataclass(eq=False)
@@ -228,24 +222,13 @@ class Dispatcher:
     def _gang_message(
         self, gang: _Gang, node: int, rank: int, message: messages.GangMessage
     ) -> None:
+        if isinstance(message, RankMessage):
+            self._supervise(gang, message, rank)
+            return
         is_from_node = (messages.GangExited, messages.GpuMemoryFreed, messages.Output)
         if gang.supervisor.state is State.LOST and not isinstance(message, is_from_node):
             return
         match message:
-            case (
-                messages.Phase()
-                | messages.Done()
-                | messages.AtTeardown()
-                | messages.Raised()
-                | messages.InterruptAck()
-                | messages.Blocked()
-                | messages.Loading()
-                | messages.AllGather()
-                | messages.Sampled()
-                | messages.ExitEvidence()
-                | messages.RankExited()
-            ):
-                self._supervise(gang, message, rank)
             case messages.Loaded():
                 pass  # The early worker has been sent its spec already.
             case messages.Ready(unexpected):
@@ -294,7 +277,7 @@ class Dispatcher:
 
     def _supervise(self, gang: _Gang, event: SupervisorInput, rank: int = 0) -> None:
         for output in gang.supervisor.handle(event, monotonic(), rank):
-            if isinstance(output, (AttemptBegan, AttemptEnded, model.NextWanted, GangDown)):
+            if isinstance(output, SupervisorEvent):
                 self._queue.append(output)
             else:
                 self._send(gang, output)

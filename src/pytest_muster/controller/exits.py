@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_muster.controller.evidence import last_lines, tidy_stacks
+from pytest_muster.controller.failures import last_lines, tidy_stacks
 from pytest_muster.controller.gang import GangSupervisor
 from pytest_muster.processes.tree import describe_exit
 from pytest_muster.protocol.messages import OtherTests

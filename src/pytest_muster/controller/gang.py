@@ -87,26 +87,16 @@ class GangDown(NamedTuple):
     was_testing: bool
 
 
-SupervisorInput = (
-    messages.TestProgress
-    | messages.Loading
-    | messages.Ready
-    | messages.AllGather
-    | messages.StopRun
-    | messages.Finished
-    | messages.Sampled
-    | messages.ExitEvidence
-    | messages.RankExited
-    | messages.Kill
-    | model.Give
-    | model.Finish
-    | model.TimePassed
-    | Scheduled
-    | RunInterrupted
-    | NodeGone
-    | AllExited
-)
-SupervisorOutput = messages.NodeCommand | AttemptBegan | model.NextWanted | AttemptEnded | GangDown
+# Only the supervisor needs these messages. The dispatcher acts on the next ones too.
+RankMessage = (
+    messages.Phase | messages.TestProgress | messages.Loading | messages.AllGather
+    | messages.Sampled | messages.ExitEvidence | messages.RankExited
+)  # fmt: skip
+SessionMessage = messages.Ready | messages.StopRun | messages.Finished
+Control = model.Give | model.Finish | model.TimePassed | Scheduled | RunInterrupted | messages.Kill
+SupervisorInput = RankMessage | SessionMessage | Control | NodeGone | AllExited
+SupervisorEvent = AttemptBegan | model.NextWanted | AttemptEnded | GangDown
+SupervisorOutput = SupervisorEvent | messages.NodeCommand
 
 
 class GangSupervisor:
@@ -157,15 +147,10 @@ class GangSupervisor:
                 state = (self.test or self._begin(number)).ranks[rank]
                 state.report_data += reports
                 self._enter_phase(state, when)
-            case messages.Done():
-                if self.test:
-                    self._rank_done(self.test, self.test.ranks[rank], event)
-            case messages.AtTeardown() | messages.Raised() | messages.InterruptAck():
-                if self.test:
-                    self._progress(self.test, self.test.ranks[rank], event)
-            case messages.Blocked():
-                if self.test:
-                    self._blocked(self.test, self.test.ranks[rank], event)
+            case messages.Done() | messages.AtTeardown() | messages.Blocked():
+                self._progress(rank, event)
+            case messages.Raised() | messages.InterruptAck():
+                self._progress(rank, event)
             case messages.Sampled(number):
                 if self.test and self.test.number == number:
                     self.test.add_sample(event)
@@ -276,13 +261,13 @@ class GangSupervisor:
             elif phase == "setup":  # A plugin is repeating the test.
                 self._allow(limit.seconds, self._time_out)
 
-    def _progress(
-        self,
-        test: RunningTest,
-        state: RankState,
-        message: messages.AtTeardown | messages.Raised | messages.InterruptAck,
-    ) -> None:
+    def _progress(self, rank: int, message: messages.TestProgress) -> None:
+        if (test := self.test) is None:
+            return
+        state = test.ranks[rank]
         match message:
+            case messages.Done():
+                self._rank_done(test, state, message)
             case messages.AtTeardown():
                 state.at_teardown, state.waits_since = True, self._now
                 self._start_teardown_if_all_wait(test)
@@ -291,6 +276,8 @@ class GangSupervisor:
                 self._stop_other_ranks(test)
             case messages.InterruptAck():
                 state.acknowledged = True
+            case messages.Blocked():
+                self._blocked(test, state, message)
 
     def _start_teardown_if_all_wait(self, test: RunningTest) -> None:
         unfinished = test.unfinished()

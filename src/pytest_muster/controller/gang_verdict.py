@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_muster.controller.evidence import FailureRepr, by_text
-from pytest_muster.controller.reports import (
+from pytest_muster.controller.failures import (
+    FailureRepr,
     Reports,
+    by_text,
     describe_death,
     evidence_of,
     fail_in,

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_muster.compat import pytest_internals, xdist
-from pytest_muster.controller.reports import Reports
+from pytest_muster.controller.failures import Reports
 from pytest_muster.controller.results import Results
 from pytest_muster.controller.standalone import StandalonePlugin
 

@@ -16,10 +16,9 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat import benchmarks, plugins, pytest_internals, reruns, xdist
-from pytest_muster.compat.node_ids import add_suite_properties
-from pytest_muster.controller.evidence import FailureRepr
-from pytest_muster.controller.plan import Plan
-from pytest_muster.controller.reports import (
+from pytest_muster.compat.pytest_collection import add_suite_properties
+from pytest_muster.controller.failures import (
+    FailureRepr,
     Reports,
     Sections,
     complete,
@@ -28,6 +27,7 @@ from pytest_muster.controller.reports import (
     reports_of,
     without_running,
 )
+from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.running_test import RunningTest
 from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.controller.verdict import Verdict, attempt_of, judge

@@ -1,4 +1,4 @@
-"""Turns a lease into what its processes are told: identity, threads and devices."""
+"""Turns a lease into what its workers are told: the command, their names, threads and devices."""
 
 from __future__ import annotations
 

@@ -8,11 +8,10 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat.pytest_internals import first_line_of_failure
-from pytest_muster.controller.evidence import by_text
 from pytest_muster.controller.exits import worker_title
-from pytest_muster.controller.gang_verdict import add_output_of_others, judge_gang
-from pytest_muster.controller.reports import (
+from pytest_muster.controller.failures import (
     Reports,
+    by_text,
     complete,
     describe_death,
     evidence_of,
@@ -21,6 +20,7 @@ from pytest_muster.controller.reports import (
     keep_one_failure,
     skip_reason,
 )
+from pytest_muster.controller.gang_verdict import add_output_of_others, judge_gang
 from pytest_muster.controller.running_test import Interruption, RunningTest
 from pytest_muster.history import sections
 from pytest_muster.history.records import Attempt, Cause, Outcome

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_muster import keys, options
-from pytest_muster.compat.configuration import foreign_ini
+from pytest_muster.compat.pytest_collection import foreign_ini
 from pytest_muster.compat.pytest_internals import collect_garbage
 from pytest_muster.config.ids import bare_id
 from pytest_muster.config.run_notes import record_notes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from pytest_muster import options
-from pytest_muster.compat.test_cases import uses_ours
+from pytest_muster.compat.pytest_collection import uses_ours
 
 POOL = "mpi_pool_executor"
 RAY = "ray_cluster"

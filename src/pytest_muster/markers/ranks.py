@@ -6,10 +6,9 @@ import contextlib
 
 import pytest
 
-from pytest_muster.compat import test_cases
+from pytest_muster.compat import pytest_collection
+from pytest_muster.frameworks.backends.base import MOST_RANKS
 from pytest_muster.markers.parsing import Marker, MarkerAliases
-
-MOST_RANKS = 126  # A gang's sockets must fit in one message to the template.
 
 
 def check_size(size: object) -> int:
@@ -37,7 +36,7 @@ def _several_sizes(aliases: MarkerAliases, node: pytest.Item) -> list[int]:
 
 def parametrize(aliases: MarkerAliases, metafunc: pytest.Metafunc) -> None:
     found = _several_sizes(aliases, metafunc.definition)
-    if found and not test_cases.is_parametrized(metafunc, "world_size"):
+    if found and not pytest_collection.is_parametrized(metafunc, "world_size"):
         if "world_size" not in metafunc.fixturenames:
             metafunc.fixturenames.append("world_size")
         # The session scope lets fixtures of any scope use it.
@@ -51,6 +50,8 @@ def multiply_unittest_cases(aliases: MarkerAliases, report: pytest.CollectReport
 
 
 def _variants(aliases: MarkerAliases, node: object) -> list[pytest.Item | pytest.Collector]:
-    if not (isinstance(node, pytest.Item) and test_cases.is_unittest(node)):
+    if not (isinstance(node, pytest.Item) and pytest_collection.is_unittest(node)):
         return []
-    return [test_cases.SizedTestCase.of(node, size) for size in _several_sizes(aliases, node)]
+    return [
+        pytest_collection.SizedTestCase.of(node, size) for size in _several_sizes(aliases, node)
+    ]

@@ -41,14 +41,27 @@ def _flush() -> None:
         file.flush()
 
 
-def tail(path: Path, limit: int = TAIL_BYTES) -> str:
-    """The last `limit` bytes of a file, or nothing if it does not exist."""
+def read_range(path: Path, start: int, end: int) -> bytes:
+    """Returns nothing if the file is gone, as a test may have cleared its folder."""
     try:
         with path.open("rb") as file:
-            omitted = file.seek(max(0, file.seek(0, os.SEEK_END) - limit))
-            text = file.read().decode(errors="replace")
-    except FileNotFoundError:
-        return ""
+            file.seek(start)
+            return file.read(max(0, end - start))
+    except OSError:
+        return b""
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def tail(path: Path, limit: int = TAIL_BYTES) -> str:
+    """Returns the last `limit` bytes of a file as text."""
+    omitted = max(0, (end := size_of(path)) - limit)
+    text = read_range(path, omitted, end).decode(errors="replace")
     return f"[{omitted} earlier bytes omitted]\n{text}" if omitted else text
 
 

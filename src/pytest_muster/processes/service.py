@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import socket
 import tempfile
 from collections.abc import Mapping, Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,10 @@ class Service(Child):
 
     def _await(self, source: socket.socket | Connection) -> None:
         self.wait(0)
-        if source not in wait([source, self.fileno()], _SECONDS_TO_START):
+        poll = select.poll()  # multiprocessing's `wait` never times out under a frozen clock.
+        for each in source, self.fileno():
+            poll.register(each, select.POLLIN)
+        if source.fileno() not in dict(poll.poll(_SECONDS_TO_START * 1000)):
             raise EOFError
 
     def has_ended(self, within: float = 0) -> bool:

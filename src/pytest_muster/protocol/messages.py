@@ -161,20 +161,9 @@ class Finished(NamedTuple):
     threads: list[str]
 
 
-TestProgress = Phase | Done | AtTeardown | Raised | InterruptAck | Blocked
-WorkerMessage = (
-    TestProgress
-    | Loading
-    | Loaded
-    | Ready
-    | OtherTests
-    | StaleModules
-    | CannotJoin
-    | AllGather
-    | Recorded
-    | StopRun
-    | Finished
-)
+TestProgress = Done | AtTeardown | Raised | InterruptAck | Blocked
+StartProgress = Loading | Loaded | Ready | OtherTests | StaleModules | CannotJoin
+WorkerMessage = StartProgress | Phase | TestProgress | AllGather | Recorded | StopRun | Finished
 
 
 def pack(message: WorkerMessage) -> WorkerMessage | tuple[Any, ...]:
@@ -314,16 +303,8 @@ class GpuMemoryFreed(NamedTuple):
     complaint: str = ""
 
 
-GangMessage = (
-    WorkerMessage
-    | TakenBack
-    | Output
-    | Sampled
-    | ExitEvidence
-    | RankExited
-    | GangExited
-    | GpuMemoryFreed
-)
+GangExit = ExitEvidence | RankExited | GangExited | GpuMemoryFreed
+GangMessage = WorkerMessage | TakenBack | Output | Sampled | GangExit
 
 
 class GangEvent(NamedTuple):

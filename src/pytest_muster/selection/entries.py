@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_muster.compat.node_ids import expression_filter
+from pytest_muster.compat.pytest_collection import expression_filter
 from pytest_muster.util.files import FileError, read_text
 
 MAX_LINE_LENGTH = 10_000

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from pytest_muster import keys, options
-from pytest_muster.compat.node_ids import add_suite_properties
+from pytest_muster.compat.pytest_collection import add_suite_properties
 from pytest_muster.config.ids import Prefixer, bare_id, ignore_group_suffixes, prefix
 from pytest_muster.config.run_notes import record_notes
 from pytest_muster.history.records import CASE, RunNote

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from pytest_muster.compat import coverage, pytest_internals, snapshots, test_cases
+from pytest_muster.compat import coverage, pytest_collection, pytest_internals, snapshots
 from pytest_muster.frameworks import failures
 from pytest_muster.frameworks.backends.base import Backend
 from pytest_muster.protocol.messages import (
@@ -179,8 +179,8 @@ class Loop:
             self._torn_down = True
             self._prepare_teardown(arguments)
             self._meter.sample_gpus()
-        elif self._backend and test_cases.is_unittest(item):
-            test_cases.before_tear_down(item, self._meet_before_tear_down)
+        elif self._backend and pytest_collection.is_unittest(item):
+            pytest_collection.before_tear_down(item, self._meet_before_tear_down)
         self._connection.send(Phase(self._test, when, self._reports.take_reports()))
 
     def _prepare_teardown(self, arguments: dict[str, Any]) -> None:

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 import subprocess
 import sys
 from types import FrameType
 
 from pytest_muster.frameworks.backends.base import Backend, SyncState
+from pytest_muster.processes import python
 
-_COORDINATOR = """
-import sys
-sys.path[:] = filter(None, sys.path)  # The working directory may hide a standard module.
-import os, signal
-for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # A whole job may be sent these.
-    signal.signal(number, signal.SIG_IGN)
-sys.path[:] = sys.argv[3:]
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Importing jax would set this.
-from jaxlib import _jax
-service = _jax.get_distributed_runtime_service(sys.argv[1], int(sys.argv[2]))
-os.write(1, b".")
-if not os.read(0, 1):  # Rank 0 is dead, and the gang's reaper will end this process.
-    signal.pause()
-service.shutdown()
-"""
+
+def run_coordinator(address: str, size: str, *path: str) -> None:
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # A whole job may be sent these.
+        signal.signal(number, signal.SIG_IGN)
+    sys.path[:] = path
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Importing jax would set this.
+    from jaxlib import _jax
+
+    service = _jax.get_distributed_runtime_service(address, int(size))
+    os.write(1, b".")
+    if not os.read(0, 1):  # Rank 0 is dead, and the gang's reaper will end this process.
+        signal.pause()
+    service.shutdown()
 
 
 class _Coordinator:
@@ -35,7 +35,7 @@ class _Coordinator:
     """
 
     def __init__(self, address: str, size: int) -> None:
-        command = [sys.executable, "-c", _COORDINATOR, address, str(size), *sys.path]
+        command = python.command(__name__, "run_coordinator", address, size, *sys.path)
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def wait_until_serving(self) -> None:

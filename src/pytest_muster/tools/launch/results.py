@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_muster.processes.output import read_range, size_of
 from pytest_muster.tools.launch.request import LaunchError
 
 _TAIL_BYTES = 16 * 1024
@@ -60,38 +61,27 @@ class AttemptLog:
         self._start = self._followed = self.size()
 
     def size(self) -> int:
-        try:
-            return self.path.stat().st_size if self._end is None else self._end
-        except OSError:  # The script may have cleared the folder.
-            return 0
+        return size_of(self.path) if self._end is None else self._end
 
     def close(self) -> None:
         self._end = self.size()
 
     def read_new(self) -> bytes:
         """Return what was added since the last call, up to 4 MiB at a time."""
-        data = self._read(self._followed, min(self.size(), self._followed + 2**22))
+        data = read_range(self.path, self._followed, min(self.size(), self._followed + 2**22))
         self._followed += len(data)
         return data
 
     def text(self) -> str:
-        return self._read(self._start, self.size()).decode(errors="replace")
+        return read_range(self.path, self._start, self.size()).decode(errors="replace")
 
     def since(self, size: int) -> str:
         """Return the end of what was added after the file had that size."""
         end = self.size()
-        return self._read(max(size, end - _TAIL_BYTES), end).decode(errors="replace")
+        return read_range(self.path, max(size, end - _TAIL_BYTES), end).decode(errors="replace")
 
     def last_lines(self, count: int = _TAIL_LINES) -> str:
         lines = self.since(self._start).splitlines()
         if len(lines) > count or self.size() - self._start > _TAIL_BYTES:
             lines = ["[...]", *lines[-count:]]
         return "\n".join(lines)
-
-    def _read(self, start: int, end: int) -> bytes:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(start)
-                return file.read(max(0, end - start))
-        except OSError:
-            return b""

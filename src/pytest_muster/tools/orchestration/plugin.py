@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_muster import options
-from pytest_muster.compat.test_cases import is_parametrized, uses_ours
+from pytest_muster.compat.pytest_collection import is_parametrized, uses_ours
 from pytest_muster.markers import pools
 from pytest_muster.selection.opt_in import OptIns
 from pytest_muster.tools.orchestration import injection

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pytest
 
 from pytest_muster import options
-from pytest_muster.compat.configuration import without_test_paths
+from pytest_muster.compat.pytest_collection import without_test_paths
 from pytest_muster.config.ids import bare_id
 
 
