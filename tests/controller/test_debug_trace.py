@@ -26,7 +26,7 @@ def test_it_follows_a_crash_a_timeout_and_a_gang_and_holds_no_secret(suite):
         def test_gang(): pytest.skip(TOKEN)
     """
     )
-    result = suite.pytest("--muster-debug=logs/trace.txt", "-k", f"not {SECRET}x")
+    result = suite.pytest("--muster-debug=logs/trace.txt", f"--muster-prefix={SECRET}")
     assert result.summary == "3 failed, 1 skipped, 1 warning"
     trace = (suite.root / "logs/trace.txt").read_text()
     assert SECRET not in trace

@@ -245,9 +245,10 @@ def test_a_signal_to_the_run_also_stops_a_test_that_was_just_taken_up():
     [
         [RunInterrupted("SIGTERM"), m.Ready([]), m.Phase(0, "setup", [])],
         [m.Ready([]), m.Phase(0, "setup", []), m.StopRun("exit", "", in_test=True)],
+        [m.Ready([]), m.StopRun("interrupt", "", in_test=True), m.Phase(0, "setup", [])],
         [m.Ready([]), m.Phase(0, "setup", []), NodeGone(), done()],
     ],
-    ids=["killed as it started", "pytest.exit", "a lost node"],
+    ids=["killed as it started", "pytest.exit", "Ctrl-C between tests", "a lost node"],
 )
 def test_a_test_that_is_not_at_fault_gets_no_verdict(events):
     gang = FakeGang()

@@ -57,7 +57,7 @@ class _Link:
     channel: Channel
     heard: float
     node: int | None = None  # It gets a number once it has described its host.
-    lag: float = math.inf  # our clock less its own, and the time of the quickest message
+    lag: float = math.inf  # Adding this turns its clock's times into ours.
 
 
 class RayTransport:

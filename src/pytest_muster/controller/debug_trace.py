@@ -1,7 +1,7 @@
 """`--muster-debug`: a log of the dispatcher's events that is safe to attach to a bug report.
 
-It shows numbers and muster's own words. Any other text appears only as its length, so a new field
-cannot leak a secret. Tests are named without their parameters, which may come from anywhere.
+It shows numbers, a fixed list of words, and the names of test files and functions. Any other text
+appears only as its length, so a new field cannot leak a secret.
 """
 
 from __future__ import annotations
@@ -16,11 +16,15 @@ from typing import Any
 import pytest
 
 from pytest_muster.controller.gang import AttemptBegan, AttemptEnded, State
+from pytest_muster.frameworks.backends import BUILT_IN
 from pytest_muster.scheduling.model import TimePassed
 from pytest_muster.util.clock import monotonic
 
 _HEADING = "pytest-muster debug trace"
-_OUR_WORDS = frozenset({"backend", "kind", "mode", "phase", "ran_out_of", "when"})  # field names
+_OUR_WORDS = frozenset({
+    *BUILT_IN, "", "setup", "call", "teardown", "passed", "failed", "skipped", "fork", "preload",
+    "spawn", "timeout", "stall", "signal", "exit", "interrupt", "fail", "gpu", "ram",
+})  # fmt: skip
 _THE_SUITES = frozenset({"random_state", "value"})  # Even a number in these could be a secret.
 _MOST_ELEMENTS = 8
 
@@ -49,13 +53,13 @@ class DebugTrace:
 
     def event(self, event: object) -> None:
         if isinstance(event, AttemptBegan):
-            name = self._items[event.test.number].nodeid.partition("[")[0]
+            name = _name_in_source(self._items[event.test.number])
             self._write("event", f"gang {event.gang} began test {event.test.number}, {name!r}")
         elif not isinstance(event, TimePassed):
             self._write("event", _describe(event))
         if isinstance(event, AttemptEnded):
             for state in event.test.ranks:
-                outcomes = " ".join(str(data.get("outcome")) for data in state.report_data)
+                outcomes = " ".join(_describe(data.get("outcome")) for data in state.report_data)
                 ending = f"exit code {state.exit_code}, stopped {state.stopped}"
                 self._write("rank", f"{state.rank}: {outcomes or 'no report'}; {ending}")
 
@@ -74,19 +78,24 @@ class DebugTrace:
         self._file.write(f"{monotonic() - self._began:9.3f} {kind:8} {text}\n")
 
 
+def _name_in_source(item: pytest.Item) -> str:
+    """An id may hold parameters, a prefix, or text from a data file."""
+    return f"{item.path.name}::{getattr(item, 'originalname', '...')}"
+
+
 def _describe(value: Any, name: str = "") -> str:
     kind = type(value)
     if isinstance(value, enum.Enum):
         return value.name
     if name in _THE_SUITES:
         return "..."
-    if value is None or kind in (bool, int, range) or (kind is str and name in _OUR_WORDS):
+    if value is None or kind in (bool, int, range) or (kind is str and value in _OUR_WORDS):
         return repr(value)
     if kind is float:
         return f"{value:.3f}"
-    if kind.__module__.startswith("pytest_muster."):
-        is_tuple = isinstance(value, tuple)
-        names = kind._fields if is_tuple else [each.name for each in dataclasses.fields(value)]
+    is_record = hasattr(kind, "_fields") or dataclasses.is_dataclass(kind)
+    if is_record and kind.__module__.startswith("pytest_muster."):
+        names = kind._fields if isinstance(value, tuple) else kind.__dataclass_fields__
         fields = (f"{each}={_describe(getattr(value, each), each)}" for each in names)
         return f"{kind.__name__}({', '.join(fields)})"
     if kind is tuple and len(value) <= _MOST_ELEMENTS:

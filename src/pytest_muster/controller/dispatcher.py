@@ -1,6 +1,6 @@
 """The controller's event loop, which joins the scheduler, the gangs' supervisors and the results.
 
-Every event goes through one queue. A handler may add to the queue, but never runs another event.
+Every event goes through one queue. A handler may add to the queue, but never takes from it.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ from pytest_muster.scheduling.scheduler import Scheduler
 from pytest_muster.util.clock import monotonic
 
 _TICK = 0.1
-_NAP = 0.01
+_BATCH_SECONDS = 0.01
 _MOST_STARTUP_FAILURES = 3
 _FREEZE_EVERY = 500  # verdicts
 
@@ -120,7 +120,7 @@ class Dispatcher:
         self._startup_failures: Counter[int] = Counter()  # in a row, on each node
         self._has_seen_signal = False
         self._next_tick = self._last_wanted = 0.0
-        self._may_nap = False
+        self._may_batch_reads = False
 
     def submit(self, tasks: list[model.Task]) -> None:
         if tasks:
@@ -135,20 +135,22 @@ class Dispatcher:
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
         """Handle events until all work is done, `until` is true, or a second signal has come."""
         while True:
+            self._drain()
             if self.signals and not self._has_seen_signal:
                 self._has_seen_signal = True
                 self._queue.append(RunInterrupted(f"the run received {self.signals[0]}"))
-            self._drain()
+                continue
             awaits_nodes = not self.is_stopped and self.nodes.is_waiting(monotonic())
-            if until() or len(self.signals) > 1 or (self._scheduler.is_done and not awaits_nodes):
+            is_forced = self._has_seen_signal and len(self.signals) > 1
+            if until() or is_forced or (self._scheduler.is_done and not awaits_nodes):
                 return
             self._poll()
 
     def _poll(self) -> None:
-        if self._may_nap and monotonic() - self._last_wanted > 5 * _NAP:
-            # Every gang has tests in hand. Reading their messages in bulk leaves them the cores.
-            sleep(_NAP)
-        self._may_nap = False
+        if self._may_batch_reads and monotonic() - self._last_wanted > 5 * _BATCH_SECONDS:
+            # Every gang has tests in hand. Reading in bulk saves CPU that they can use.
+            sleep(_BATCH_SECONDS)
+        self._may_batch_reads = False
         for event in self._transport.poll():
             if not isinstance(event, GangEvent) or event.node in self.nodes.living:
                 self._queue.append(event)
@@ -303,7 +305,7 @@ class Dispatcher:
 
     def _attempt_ended(self, gang: _Gang, event: AttemptEnded) -> None:
         test, results = event.test, self._results
-        self._may_nap |= not gang.shape.backend
+        self._may_batch_reads |= not gang.shape.backend
         if self.signals:
             _excuse_if_preempted(test, self.signals)
         # xdist could not send on a report that refers to one of our node stubs.
@@ -364,7 +366,7 @@ class Dispatcher:
                         self._terminal.say(self._describe_retirement(gang))
                     self._supervise(gang, command)
             case model.Recall(number):
-                # A gang with a back end would not have all its ranks reached in time.
+                # In a gang, one rank could take a ticket that is taken back from another.
                 if (gang := self._gangs[number]).occupied and not gang.shape.backend:
                     self._send(gang, messages.TakeBack())
                 else:

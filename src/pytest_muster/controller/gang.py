@@ -32,9 +32,6 @@ class State(enum.Enum):
     EXITED = enum.auto()
 
 
-_DEAD_OR_DYING = (State.KILLED, State.LOST, State.EXITED)
-
-
 @dataclass(frozen=True)
 class TimeLimits:
     """The seconds allowed for each step that has no limit of the user's."""
@@ -42,9 +39,9 @@ class TimeLimits:
     start: float = 600.0  # This includes waiting for a template, and for other ranks.
     load: float = 600.0  # for a lone worker, from its fork until it has collected
     stall: float = 1.5  # for ranks to wait on one that has finished
-    acknowledge: float = 2.0  # an interruption
+    acknowledge: float = 2.0  # for a rank to answer an interruption
     grace: float = 0.25  # for a rank that is known to wait for another
-    teardown: float = 10.0  # after a failure
+    teardown: float = 10.0  # for a teardown that follows a failure
     end_session: float = 120.0
     exit: float = 3.0
     exit_handlers: float = 30.0  # They may be saving what tests have made.
@@ -123,9 +120,10 @@ class GangSupervisor:
         self._has_backend = bool(shape.backend)
         self._test_limits = test_limits
         self._limits = limits
-        self._at_deadline: Callable[[], None] = self._give_up
+        self._at_deadline: Callable[[], None] = self._dump_then_kill
         self._gathered: dict[int, object] = {}
         self._run_interrupted: str | None = None  # the reason
+        self._is_withdrawn = False  # The run ends here, and an unfinished test gets no verdict.
         self._now = now
         self._outputs: list[SupervisorOutput] = []
 
@@ -134,8 +132,8 @@ class GangSupervisor:
         return len(self.ready) == self.size
 
     @property
-    def _is_killed(self) -> bool:
-        return self.state in _DEAD_OR_DYING
+    def _is_over(self) -> bool:
+        return self.state in (State.KILLED, State.LOST, State.EXITED)
 
     def handle(self, event: SupervisorInput, now: float, rank: int = 0) -> list[SupervisorOutput]:
         """`rank` is the one that the event comes from or is about, if there is one."""
@@ -156,7 +154,7 @@ class GangSupervisor:
                     self.test.add_sample(event)
             case messages.Loading():
                 if self.state is State.STARTING and not self.overdue:
-                    self._allow(self._limits.load, self._give_up)
+                    self._set_deadline(self._limits.load, self._dump_then_kill)
             case messages.Ready():
                 self._ready(rank)
             case messages.AllGather(value):
@@ -202,13 +200,13 @@ class GangSupervisor:
         self.ready.add(rank)
         if self.state is State.STARTING and self.is_ready and not self.overdue:
             self.state = State.IDLE
-            self._allow(self._limits.start, self._give_up)
+            self._set_deadline(self._limits.start, self._dump_then_kill)
             self._finish_if_idle()
 
     def _give(self, tickets: tuple[int, ...]) -> None:
         self._outputs.append(messages.GiveTickets(tickets))
         if self.state is State.IDLE and self.deadline == math.inf:
-            self._allow(self._limits.start, self._give_up)
+            self._set_deadline(self._limits.start, self._dump_then_kill)
 
     def _gather(self, rank: int, value: object) -> None:
         self._gathered[rank] = value
@@ -221,14 +219,16 @@ class GangSupervisor:
     def _finish_if_idle(self) -> None:
         if self.state is State.IDLE and self.is_retiring:
             self.state, limits = State.FINISHING, self._limits
-            self._hurry(limits.teardown if self.exit_is_explained else limits.end_session)
+            self._shorten_deadline(
+                limits.teardown if self.exit_is_explained else limits.end_session
+            )
 
     def _finished(self, rank: int, message: messages.Finished) -> None:
         self.finished[rank] = message
         if len(self.finished.keys() | self.exit_codes.keys()) == self.size:
             has_threads = any(each.threads for each in self.finished.values())
-            is_doubtful = has_threads or self.exit_is_explained
-            self._hurry(self._limits.exit if is_doubtful else self._limits.exit_handlers)
+            may_hang = has_threads or self.exit_is_explained
+            self._shorten_deadline(self._limits.exit if may_hang else self._limits.exit_handlers)
 
     # One attempt
 
@@ -238,17 +238,19 @@ class GangSupervisor:
         self.last_test = number
         for rank, code in self.exit_codes.items():  # These died just before the test.
             ranks[rank].exit_code = code
-        if self._is_killed:
+        if self._is_over:
             for state in test.unfinished():
                 state.stopped = True
-            test.is_withdrawn = self._run_interrupted is not None
+            self._is_withdrawn |= self._run_interrupted is not None
+        elif self._is_withdrawn:
+            self.state = State.STOPPING
         elif (reason := self._run_interrupted) is not None:
             # The worker took its ticket before the run's end could reach it.
             self.state = State.RUNNING
-            self._allow(self._limits.grace, lambda: self._end_for_the_run(reason))
+            self._set_deadline(self._limits.grace, lambda: self._end_for_the_run(reason))
         else:
             self.state, limit = State.RUNNING, self._test_limits[number]
-            self._allow(math.inf if limit.call_only else limit.seconds, self._time_out)
+            self._set_deadline(math.inf if limit.call_only else limit.seconds, self._time_out)
         self._outputs.append(AttemptBegan(self._number, test))
         return test
 
@@ -257,9 +259,9 @@ class GangSupervisor:
         if is_new and self.test and self.state is State.RUNNING and self._run_interrupted is None:
             limit = self._test_limits[self.test.number]
             if limit.call_only:
-                self._allow(limit.seconds if phase == "call" else math.inf, self._time_out)
+                self._set_deadline(limit.seconds if phase == "call" else math.inf, self._time_out)
             elif phase == "setup":  # A plugin is repeating the test.
-                self._allow(limit.seconds, self._time_out)
+                self._set_deadline(limit.seconds, self._time_out)
 
     def _progress(self, rank: int, message: messages.TestProgress) -> None:
         if (test := self.test) is None:
@@ -307,15 +309,15 @@ class GangSupervisor:
         sync_states = [done.sync_state for done in dones if done.sync_state]
         outcomes = (data.get("outcome") for state in test.ranks for data in state.report_data)
         self.exit_is_explained |= bool(test.interruption) or any(done.fault for done in dones)
-        is_sound = len(sync_states) == self.size and in_step(sync_states)
-        is_sound &= not self.exit_is_explained
-        self.is_retiring |= not is_sound or "failed" in outcomes or any(d.retires for d in dones)
-        if not is_sound:
+        is_usable = len(sync_states) == self.size and in_step(sync_states)
+        is_usable &= not self.exit_is_explained
+        self.is_retiring |= not is_usable or "failed" in outcomes or any(d.retires for d in dones)
+        if not is_usable:
             self._reply(NextAction.ABANDON)
         if len(dones) == self.size:
-            self._conclude(test, self.is_retiring, awaits=is_sound)
+            self._conclude(test, self.is_retiring, awaits=is_usable)
         else:  # The test keeps its lease and locks until the dead rank's children have ended.
-            self._hurry(self._limits.teardown)
+            self._shorten_deadline(self._limits.teardown)
 
     def _conclude(self, test: RunningTest, retire: bool, *, awaits: bool) -> None:
         if test.interruption and all(s.done and not s.done.interrupted for s in test.ranks):
@@ -330,7 +332,7 @@ class GangSupervisor:
         self.test = None
         self.is_retiring |= retire
         self._outputs.append(AttemptEnded(self._number, test, retire, awaits))
-        if not self._is_killed:
+        if not self._is_over:
             self.state, self.deadline = State.IDLE, math.inf
             self._finish_if_idle()
 
@@ -353,12 +355,12 @@ class GangSupervisor:
         raised = [s.raised for s in test.ranks if s.raised and not s.raised.was_interrupted]
         by_sigkill = state.exit_code == -signal.SIGKILL
         we_killed = by_sigkill and not self.evidence[state.rank].killed_externally
-        is_own_death = not (self._is_killed or we_killed or state.acknowledged)
+        is_own_death = not (self._is_over or we_killed or state.acknowledged)
         return is_own_death and bool(raised) and all(each.is_secondary for each in raised)
 
     def _all_exited(self) -> None:
         test, self.state, self.deadline = self.test, State.EXITED, math.inf
-        if test and not test.is_withdrawn:
+        if test and not self._is_withdrawn:
             for state in test.unfinished():
                 state.exit_code = -signal.SIGKILL
             self._conclude(test, retire=True, awaits=False)
@@ -366,12 +368,12 @@ class GangSupervisor:
         self._outputs.append(GangDown(self._number, was_testing=test is not None))
 
     def _withdraw(self) -> None:
-        self.exit_is_explained = True
-        if self.test:
-            self.test.is_withdrawn = True
-        if not self._is_killed:
+        self.exit_is_explained = self._is_withdrawn = True
+        if not self._is_over:
             self.state = State.STOPPING if self.test else State.FINISHING
-            self._allow(self._limits.teardown if self.size == 1 else self._limits.exit, self._kill)
+            self._set_deadline(
+                self._limits.teardown if self.size == 1 else self._limits.exit, self._kill
+            )
 
     def _end_for_the_run(self, reason: str) -> None:
         if self.test and self.state is State.RUNNING:
@@ -380,7 +382,7 @@ class GangSupervisor:
             self.exit_is_explained = True
             self._kill()
         elif not self.test:
-            self._hurry(self._limits.teardown)
+            self._shorten_deadline(self._limits.teardown)
 
     def _stop_other_ranks(self, test: RunningTest) -> None:
         self.exit_is_explained = True
@@ -391,7 +393,7 @@ class GangSupervisor:
             state.stopped = True
             self._send_interrupt(test, state.rank, "stopped, because another rank failed")
         latest = self._now + self._limits.acknowledge
-        self._allow(self._limits.grace, lambda: self._kill_once_all_wait(test, latest))
+        self._set_deadline(self._limits.grace, lambda: self._kill_once_all_wait(test, latest))
 
     def _kill_once_all_wait(self, test: RunningTest, latest: float) -> None:
         """A rank that waits for another will never answer, but any other may only be slow."""
@@ -399,7 +401,7 @@ class GangSupervisor:
         if now > latest or all(state.waiting_place(now) for state in test.still_testing()):
             self._kill_stuck_ranks(test)
         else:
-            self._allow(0, lambda: self._kill_once_all_wait(test, latest))
+            self._set_deadline(0, lambda: self._kill_once_all_wait(test, latest))
 
     def _time_out(self) -> None:
         assert self.test
@@ -413,7 +415,7 @@ class GangSupervisor:
         if self.state is State.RUNNING:
             self._interrupt(test, "stall", "the ranks are out of step")
         else:  # The stall follows from a failure, which is the thing to report.
-            self._hurry(0)
+            self._shorten_deadline(0)
 
     def _interrupt(
         self, test: RunningTest, kind: Literal["timeout", "stall", "signal"], reason: str
@@ -427,7 +429,7 @@ class GangSupervisor:
         # A rank that waits for another is in native code, and will not answer.
         are_stuck = self.size > 1 and all(state.waiting_place(self._now) for state in busy)
         seconds = self._limits.grace if are_stuck else self._limits.acknowledge
-        self._allow(seconds, lambda: self._kill_stuck_ranks(test))
+        self._set_deadline(seconds, lambda: self._kill_stuck_ranks(test))
 
     def _send_interrupt(self, test: RunningTest, rank: int, reason: str) -> None:
         self._outputs.append(messages.Send(rank, Interrupt(test.number, reason)))
@@ -439,9 +441,9 @@ class GangSupervisor:
         for state in test.unfinished() if in_teardown else test.still_testing():
             if not (interruption and state.acknowledged):  # It may be cleaning up in a `finally`.
                 self._outputs.append(messages.SendSignal(state.rank, signal.SIGKILL))
-        self._allow(self._limits.teardown, self._give_up)
+        self._set_deadline(self._limits.teardown, self._dump_then_kill)
 
-    def _give_up(self) -> None:
+    def _dump_then_kill(self) -> None:
         """Have every rank write its stacks, and then kill the gang."""
         if self.test:
             for state in self.test.ranks:
@@ -451,19 +453,19 @@ class GangSupervisor:
         else:
             self.overdue = "exit" if self.finished else "wait"
         self._outputs += [messages.SendSignal(rank, SIGNAL) for rank in range(self.size)]
-        self._allow(self._limits.write_stacks, self._kill)
+        self._set_deadline(self._limits.write_stacks, self._kill)
 
     def _kill(self) -> None:
-        if not self._is_killed:
+        if not self._is_over:
             self.state = State.KILLED
             self._outputs.append(messages.Kill())
             # A process that is stuck in a driver call does not die. The run goes on without it.
-            self._allow(self._limits.die, lambda: self._outputs.append(messages.Abandon()))
+            self._set_deadline(self._limits.die, lambda: self._outputs.append(messages.Abandon()))
 
-    def _hurry(self, seconds: float) -> None:
+    def _shorten_deadline(self, seconds: float) -> None:
         # Giving up takes time too, and must not put off a kill that is nearer.
-        if not self._is_killed and self._now + seconds + self._limits.write_stacks < self.deadline:
-            self._allow(seconds, self._give_up)
+        if not self._is_over and self._now + seconds + self._limits.write_stacks < self.deadline:
+            self._set_deadline(seconds, self._dump_then_kill)
 
-    def _allow(self, seconds: float, then: Callable[[], None]) -> None:
+    def _set_deadline(self, seconds: float, then: Callable[[], None]) -> None:
         self.deadline, self._at_deadline = self._now + seconds, then

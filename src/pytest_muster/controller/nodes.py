@@ -33,7 +33,7 @@ class NodeTracker:
         self._unplaceable_since = self._last_loss = math.inf
         self._held_back: list[Task] = []
         self._in_doubt: set[int] = set()
-        self._deaths: defaultdict[int, list[str]] = defaultdict(list)  # of each test's nodes
+        self._deaths: defaultdict[int, list[str]] = defaultdict(list)  # the nodes, by test
 
     def awaits_a_node(self, now: float) -> bool:
         return bool(self.unplaceable) and now < self._unplaceable_since + self.wait
@@ -57,7 +57,7 @@ class NodeTracker:
         """The last node died under this task. Hold its repeat back, or return why it fails."""
         deaths = self._deaths[task.test]
         deaths.append(self.last_lost)
-        # Chance can kill two nodes under a test. It gets a third only if that is not the last.
+        # Chance can kill two nodes under a test. It gets a third if another would remain.
         was_alone = task.demand.shape.retry and task.demand.shape.exclusive
         most = _MOST_DEATHS if len(self.living) > 1 else _MOST_DEATHS - 1
         if was_alone and len(deaths) >= most:

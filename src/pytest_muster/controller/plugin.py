@@ -22,7 +22,7 @@ from pytest_muster.controller.results import Publisher, Results, Tally
 from pytest_muster.controller.run import TestLoop
 from pytest_muster.controller.specs import Identities, LoadedSuite, SpecBuilder, early_spec
 from pytest_muster.controller.warm_start import WarmStart
-from pytest_muster.frameworks import runtimes
+from pytest_muster.frameworks import backends, runtimes
 from pytest_muster.history import records
 from pytest_muster.history.recorder import History
 from pytest_muster.history.resume import NEEDS_HISTORY, why_not_resumable
@@ -219,9 +219,9 @@ class Controller:
             for task in plan.tasks.values()
             if task.demand.shape.backend or task.isolation is not None
         ]
-        backends = {task.demand.shape.backend for task in often_started}
-        if backends & {"gloo", "nccl"} and "torch.distributed" not in sys.modules:
-            learned_imports.learn("", [("torch", True), ("torch.distributed", True)])
+        for backend in {task.demand.shape.backend for task in often_started}:
+            if (modules := backends.entry(backend).preloads) and modules[-1] not in sys.modules:
+                learned_imports.learn("", [(module, True) for module in modules])
         learned_imports.recall_for({task.file: None for task in often_started})
 
     def _introduce(self, terminal: Terminal, hosts: list[Host], plan: Plan) -> None:

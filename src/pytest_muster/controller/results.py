@@ -43,7 +43,7 @@ from pytest_muster.reports.terminal import Running, Terminal
 from pytest_muster.scheduling.model import Task
 from pytest_muster.selection.unstable import excuse
 
-# A learned module appears together with those that were learned before it, which a test may notice.
+# Importing a learned module puts others in `sys.modules` too, which may fail a test about imports.
 _FIRST_IMPORT = re.compile(r"sys\.modules|DID NOT WARN")
 _SLOW = 30.0
 _FLUSH_EVERY = 0.25
@@ -345,7 +345,7 @@ class Publisher:
         """Repeat those errors of a resumed run that it will not meet again."""
         for note in notes:
             self._failed_workers += note.kind in records.ERRORS  # No name may be given twice.
-            if note.kind == "aftermath":
+            if note.kind == "aftermath":  # This is the stored name for an exit after a test.
                 self._error(note.title, note.details, is_after_test=True)
 
     def _error(self, name: str, failure: FailureRepr | str, is_after_test: bool) -> None:

@@ -71,7 +71,6 @@ class RunningTest:
     ranks: list[RankState]
     started: float  # by the monotonic clock
     interruption: Interruption | None = None
-    is_withdrawn: bool = False  # The run ends in this test, which gets no verdict.
     shared: bool = False  # Other gangs were alive on its nodes meanwhile.
     out_of_memory_kill: bool = False
     descendant_memory: int = 0  # for each rank

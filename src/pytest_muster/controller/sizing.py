@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_muster.config.settings import Settings
+from pytest_muster.frameworks import backends
 from pytest_muster.markers.requests import Request
 from pytest_muster.node.host import Host
 from pytest_muster.scheduling.model import Capacity, Demand, Shape
@@ -69,7 +70,7 @@ class Sizer:
 
     def _may_span(self, request: Request) -> bool:
         cluster = self._settings.cluster
-        if not cluster or request.ranks == 1 or request.backend == "mpi":  # mpiexec is local.
+        if not cluster or request.ranks == 1 or backends.entry(request.backend).uses_mpiexec:
             return False
         return cluster.is_shared or not request.shares_files
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_muster.compat import benchmarks
-from pytest_muster.frameworks.backends import BUILT_IN
+from pytest_muster.frameworks import backends
 from pytest_muster.markers import pools, ranks
 from pytest_muster.markers.parsing import Marker, MarkerAliases, Needs
 
@@ -31,8 +31,8 @@ class Requests:
         self._aliases = MarkerAliases(config)
         self._times_benchmarks = benchmarks.is_timing(config)
         self._hook_is_used = bool(config.hook.pytest_muster_needs.get_hookimpls())
-        added = [name for backends in config.hook.pytest_muster_backends() for name in backends]
-        self._backends = [*BUILT_IN, *added]
+        added = [name for each in config.hook.pytest_muster_backends() for name in each]
+        self._backends = [*backends.BUILT_IN, *added]
 
     def of(self, item: pytest.Item, marks: Sequence[pytest.Mark]) -> Request:
         """`marks` are the item's, closest first. Raises a ValueError that names the fix."""
@@ -56,7 +56,7 @@ class Requests:
         if closest is None:
             return Request(needs)
         backend = self._backend(closest, needs)
-        if backend == "nccl" or needs.gpu_memory:
+        if backends.entry(backend).needs_gpu or needs.gpu_memory:
             needs = dataclasses.replace(needs, gpus=needs.gpus or 1)
         return Request(needs, _size(item, closest), backend, "gang_tmp_path" in fixtures)
 
@@ -70,8 +70,9 @@ class Requests:
             raise ValueError(
                 f"unknown back end {backend!r}; use one of {', '.join(self._backends)}"
             )
-        if backend == "nccl" and needs.gpus == 0:
-            raise ValueError("nccl needs a GPU for each rank; drop gpus=0, or use backend='gloo'")
+        if backends.entry(backend).needs_gpu and needs.gpus == 0:
+            hint = "drop gpus=0, or use backend='gloo'"
+            raise ValueError(f"{backend} needs a GPU for each rank; {hint}")
         return str(backend)
 
 

@@ -47,8 +47,8 @@ class Metrics:
         self.add(make_metric(name, value, unit, labels))
 
     def add(self, metric: Metric) -> None:
-        seat = self._config.stash.get(keys.RANK_INFO, None)
-        self._unreported.append(replace(metric, rank=seat.rank) if seat else metric)
+        rank_info = self._config.stash.get(keys.RANK_INFO, None)
+        self._unreported.append(replace(metric, rank=rank_info.rank) if rank_info else metric)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:

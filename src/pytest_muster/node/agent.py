@@ -125,8 +125,8 @@ class NodeAgent:
             self._start(number, command)
             return
         gang = self._gangs.get(number)
-        is_for_the_dead = isinstance(command, messages.AwaitGpuMemory)
-        if gang is None or not (is_for_the_dead or gang.processes in self._living):
+        applies_after_exit = isinstance(command, messages.AwaitGpuMemory)
+        if gang is None or not (applies_after_exit or gang.processes in self._living):
             return
         processes = gang.processes
         match command:

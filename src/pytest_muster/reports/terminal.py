@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from pytest_muster.compat import pytest_internals
-from pytest_muster.history.records import NODE, Attempt
+from pytest_muster.history.records import FAILURES, NODE, Attempt
 from pytest_muster.util.clock import monotonic
 from pytest_muster.util.text import one_line
 
@@ -37,7 +37,7 @@ class Terminal:
         """Without a `total` of tests, pytest's reporter keeps the view, and this adds notes."""
         self._config = config
         self._total = total or 0
-        self._is_guest = total is None
+        self._only_adds_notes = total is None
         self._finished = 0
         self._failed = 0
         self._started = self._logged = monotonic()
@@ -46,7 +46,7 @@ class Terminal:
         reporter = config.pluginmanager.get_plugin("terminalreporter")
         self._reporter: pytest.TerminalReporter | None = reporter
         # Another plugin's reporter keeps its own view.
-        self._is_ours = type(reporter) is pytest.TerminalReporter and not self._is_guest
+        self._is_ours = type(reporter) is pytest.TerminalReporter and not self._only_adds_notes
         self._verbosity = (
             config.get_verbosity(pytest.Config.VERBOSITY_TEST_CASES) if reporter else 0
         )
@@ -67,7 +67,7 @@ class Terminal:
             is_contention = attempt.cause == "contention"
             self.retry(attempt.duration, test, _CONTENTION if is_contention else attempt.message)
             return
-        failed = attempt.outcome in ("failed", "error")
+        failed = attempt.outcome in FAILURES
         self._finished += 1
         self._failed += failed
         if self._verbosity > 0 or (self._verbosity == 0 and (failed or is_flaky)):
@@ -98,7 +98,7 @@ class Terminal:
 
     def say(self, text: str) -> None:
         if self._reporter:
-            self._mid_line |= self._is_guest  # pytest's dots leave the line open.
+            self._mid_line |= self._only_adds_notes  # pytest's dots leave the line open.
             self.clear()
             self._reporter.write_line(f"muster: {text}")
             self._reporter.flush()
@@ -112,7 +112,8 @@ class Terminal:
     def refresh(self, now: float, running: Sequence[Running]) -> None:
         if not (self._reporter and self._is_ours) or self._verbosity < 0:
             return
-        counts = f"{self._finished}/{self._total}" + f", {self._failed} failed" * bool(self._failed)
+        counts = f"{self._finished}/{self._total}"
+        counts += f", {self._failed} failed" if self._failed else ""
         if self._is_live and not self._mid_line:
             self._draw(now, counts, running)
         elif now - self._logged > _LOG_PROGRESS_EVERY and self._verbosity == 0:

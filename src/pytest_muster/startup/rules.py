@@ -10,8 +10,7 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat import xdist
-from pytest_muster.frameworks import threads
-from pytest_muster.frameworks.backends import BUILT_IN
+from pytest_muster.frameworks import backends, threads
 from pytest_muster.frameworks.backends.mpi import find_mpiexec
 
 _DEFAULTS = {
@@ -39,11 +38,11 @@ def set_variables(config: pytest.Config, thread_count: int) -> list[str]:
 
 
 def missing_framework(backend: str) -> str | None:
-    known = BUILT_IN.get(backend)
-    if known and known.needs and not _is_installed(known.needs):
+    known = backends.entry(backend)
+    if known.needs and not _is_installed(known.needs):
         return f"the {backend} back end needs {known.needs}; run: pip install {known.install}"
-    if backend == "mpi" and not find_mpiexec():
-        return "the mpi back end needs mpiexec; run: pip install mpich"
+    if known.uses_mpiexec and not find_mpiexec():
+        return f"the {backend} back end needs mpiexec; run: pip install mpich"
     return None
 
 

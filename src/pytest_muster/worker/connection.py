@@ -67,7 +67,8 @@ class Connection:
         mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {SIGNAL})
         self._main = threading.get_ident()
         self._has_peers = threading.Event()
-        _thread.start_new_thread(self._watchdog, ())
+        _thread.start_new_thread(self._watchdog, (has_started := threading.Event(),))
+        has_started.wait()  # faulthandler writes no stack if it meets a thread that is starting.
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def send(self, message: WorkerMessage) -> None:
@@ -150,12 +151,13 @@ class Connection:
             self.send(InterruptAck())
             pytest.fail(reason)
 
-    def _watchdog(self) -> None:
+    def _watchdog(self, has_started: threading.Event) -> None:
         """Tell the controller when the main thread waits for other ranks.
 
         Even in a lone worker this thread has a use: it takes the signal, and so writes the stacks,
         when the main thread has blocked signals.
         """
+        has_started.set()
         self._has_peers.wait()
         seconds, cpu = 0.0, process_time()
         while True:

@@ -249,7 +249,7 @@ class Loop:
             self._report_raised(call.excinfo.value)
 
     def _report_raised(self, error: BaseException | None) -> None:
-        # After a skip or `pytest.xfail()`, the others go on: they may yet fail in earnest.
+        # After a skip or `pytest.xfail()`, the others go on: they may still fail.
         unittest_skip = getattr(sys.modules.get("unittest"), "SkipTest", ())
         skips = (pytest.skip.Exception, pytest.xfail.Exception, unittest_skip)
         if error and not isinstance(error, skips) and not self._raised:

@@ -15,6 +15,7 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat import coverage, plugins, pytest_internals, reruns, xdist
+from pytest_muster.frameworks import backends
 from pytest_muster.protocol.messages import Loading, OtherTests, StaleModules
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.startup import lifecycle
@@ -69,9 +70,8 @@ class NewSession:
         worker, invocation = self._worker, self._invocation
         self._pose_as_the_program()
         worker.measure_coverage(invocation)
-        if worker.spec.backend == "jax":  # It is imported before any conftest file.
-            suite = invocation.environment
-            os.environ.update({name: suite[name] for name in suite if name[:4] in ("JAX_", "XLA_")})
+        early, suite = backends.entry(worker.spec.backend).early_variables, invocation.environment
+        os.environ.update({name: suite[name] for name in suite if name.startswith(early)})
         worker.prepare_backend()
         if not worker.spec.backend:
             worker.connection.send(Loading())

@@ -1,12 +1,7 @@
 """The base class of back ends, and what they share: torchrun's variables and a reserved port.
 
-To add a back end:
-
-1. Subclass `Backend` in a new module of this package. Most need only `join`. Import the
-   framework inside methods, and listen only on `self.place.site.address`.
-2. Add it to `BUILT_IN` in `__init__.py`. The `ranks` marker and `muster doctor` read that table.
-3. If the framework is unsafe to fork once started, add it to `frameworks/runtimes.py`.
-4. Add a row to the table in docs/ranks.md, and a test to tests/ranks/test_backends.py.
+A new back end subclasses `Backend`, and most need only `join`. It imports its framework inside
+methods, and listens only on `self.place.site.address`. docs/architecture.md lists the other files.
 """
 
 from __future__ import annotations
