@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_muster.history import recorder, sections
+from pytest_muster.history import recorder, records
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import RunNote, UsagePeriod, UsageSample
 from pytest_muster.history.store import bounds
@@ -130,9 +130,9 @@ def test_a_run_can_be_kept_without_being_stored(path, is_broken):
 def test_a_talkative_rank_does_not_crowd_out_the_others(path):
     said = ["x" * 50_000, "short", "y" * 50_000 + "the end"]
     titled = [(f"Captured stdout call (rank {rank})", text) for rank, text in enumerate(said)]
-    record_run(path, failed("t", output=sections.joined(titled)))
+    record_run(path, failed("t", output=records.join_sections(titled)))
     output = stored_runs(path)[0].attempts[0].output
-    kept = sections.split(output)
+    kept = records.split_sections(output)
     assert bounds.LONG_TEXT - 10 < len(output) <= bounds.LONG_TEXT
     assert [title for title, _ in kept] == [title for title, _ in titled]
     assert (kept[1][1], kept[2][1][-7:]) == ("short", "the end")

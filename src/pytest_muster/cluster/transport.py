@@ -29,16 +29,8 @@ from pytest_muster.node.host import Host
 from pytest_muster.processes import python
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.service import Service, ServiceError
-from pytest_muster.protocol.messages import (
-    ClusterLost,
-    GangEvent,
-    NodeCommand,
-    NodeConnected,
-    NodeDisconnected,
-    NodeEvent,
-    NodeRefused,
-    Raised,
-)
+from pytest_muster.protocol import messages
+from pytest_muster.protocol.messages import NodeEvent
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.selection.plugin import files_of
 from pytest_muster.startup.preloading import ImportList
@@ -129,9 +121,9 @@ class RayTransport:
         errors, deadline = [], monotonic() + seconds
         while monotonic() < deadline:
             for message in list(self.poll()):
-                if isinstance(message, ClusterLost):
+                if isinstance(message, messages.ClusterLost):
                     return [message.reason]
-                errors += [message.reason] if isinstance(message, NodeRefused) else []
+                errors += [message.reason] if isinstance(message, messages.NodeRefused) else []
             # Nothing depends on the nodes' numbers yet, so those that are lost can be forgotten.
             self.hosts[:] = [self.hosts[node] for node in self._link_to]
             self._link_to = dict(enumerate(self._link_to.values()))
@@ -141,7 +133,7 @@ class RayTransport:
                 break
         return errors
 
-    def send(self, node: int, gang: int, command: NodeCommand) -> None:
+    def send(self, node: int, gang: int, command: messages.NodeCommand) -> None:
         if link := self._link_to.get(node):
             link.channel.try_send((gang, command))
 
@@ -173,12 +165,12 @@ class RayTransport:
                 self._selector.register(link.channel.socket, selectors.EVENT_READ, link)
                 link.channel.try_send(self._node_config(message))
             case ray_protocol.NodeRejected(name, reason):
-                yield NodeRefused(f"node {name} {reason}")
+                yield messages.NodeRefused(f"node {name} {reason}")
             case ray_protocol.ScanDone(gpus):
                 self._is_scanned, self._gpus = True, gpus
             case ray_protocol.Unreachable(reason):
                 self._selector.unregister(connection)
-                yield ClusterLost(reason)
+                yield messages.ClusterLost(reason)
 
     def _read_node(self, link: _Link) -> Iterator[NodeEvent]:
         link.heard = monotonic()
@@ -192,9 +184,9 @@ class RayTransport:
                     link.node = len(self.hosts)
                     self._link_to[link.node] = link
                     self.hosts.append(message)
-                    yield NodeConnected(link.node)
+                    yield messages.NodeConnected(link.node)
                 case Failed(reason):
-                    yield NodeRefused(f"node {link.name} is unfit: {reason}")
+                    yield messages.NodeRefused(f"node {link.name} is unfit: {reason}")
                     yield from self._lose(link)
                 case None:
                     pass  # This greeting has shown the relay that the node's process runs.
@@ -208,7 +200,9 @@ class RayTransport:
                 coverage.add_data(self._config, event.data)
                 continue
             # Which rank failed first is judged by the controller's clock.
-            if isinstance(event, GangEvent) and isinstance(raised := event.message, Raised):
+            if isinstance(event, messages.GangEvent) and isinstance(
+                raised := event.message, messages.Raised
+            ):
                 event = event._replace(message=raised._replace(at=raised.at + link.lag))
             yield event._replace(node=link.node)
 
@@ -216,7 +210,7 @@ class RayTransport:
         if link in self._links:
             self._disconnect(link)
             if link.node is not None:
-                yield NodeDisconnected(link.node)
+                yield messages.NodeDisconnected(link.node)
 
     def dismiss(self, node: int) -> None:
         self._disconnect(self._link_to[node])

@@ -180,18 +180,7 @@ class Dispatcher:
                 self._attempt_began(self._gangs[number], test)
             case AttemptEnded(number):
                 self._attempt_ended(self._gangs[number], event)
-            case model.TaskFinished() | model.TasksQueued() | model.TimePassed():
-                self._schedule(event)
-            case model.NodeJoined() | model.NodeLost() | model.RunStopped():
-                self._schedule(event)
-            case model.NextWanted():
-                self._last_wanted = event.at
-                self._schedule(event)
-            case model.Recalled(number):
-                if number in self._gangs:
-                    self._schedule(event)
-            case model.GangEnded(number):
-                del self._gangs[number]
+            case _ if isinstance(event, model.Event):
                 self._schedule(event)
             case Scheduled(number):
                 self._supervise(self._gangs[number], event)
@@ -347,6 +336,12 @@ class Dispatcher:
     # The scheduler
 
     def _schedule(self, event: model.Event) -> None:
+        if isinstance(event, model.NextWanted):
+            self._last_wanted = event.at
+        elif isinstance(event, model.GangEnded):
+            del self._gangs[event.gang]
+        elif isinstance(event, model.Recalled) and event.gang not in self._gangs:
+            return
         for command in self._scheduler.handle(event):
             if self._trace:
                 self._trace.decision(command)

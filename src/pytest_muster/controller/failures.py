@@ -13,8 +13,7 @@ import pytest
 
 from pytest_muster.compat.pytest_internals import TerminalRepr
 from pytest_muster.controller.running_test import RankState, RunningTest
-from pytest_muster.history import sections as stored_sections
-from pytest_muster.history.records import Attempt
+from pytest_muster.history.records import Attempt, split_sections
 from pytest_muster.processes.tree import describe_exit
 from pytest_muster.util.clock import monotonic
 from pytest_muster.util.text import name_ranks
@@ -161,7 +160,7 @@ def reports_of(item: pytest.Item, attempt: Attempt) -> Reports:
         report.user_properties = list(attempt.properties)
         report.sections = [
             (title or "Captured stdout call", text)
-            for title, text in stored_sections.split(attempt.output)
+            for title, text in split_sections(attempt.output)
         ]
     return reports
 

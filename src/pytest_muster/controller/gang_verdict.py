@@ -4,17 +4,8 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_muster.controller.failures import (
-    FailureRepr,
-    Reports,
-    by_text,
-    describe_death,
-    evidence_of,
-    fail_in,
-    first_failure,
-    keep_one_failure,
-    skip_reason,
-)
+from pytest_muster.controller import failures
+from pytest_muster.controller.failures import FailureRepr, Reports
 from pytest_muster.controller.running_test import RankState, RunningTest
 from pytest_muster.frameworks.failures import looks_secondary
 
@@ -27,16 +18,18 @@ def judge_gang(item: pytest.Item, test: RunningTest) -> tuple[Reports, bool]:
         return _gang_failure(item, test, culprits), culprits[0].has_crashed
     if any(state.done is None for state in ranks):  # A pass needs a report from every rank.
         lead = next(state for state in ranks if state.done is None)
-        headline = f"rank {lead.rank} {describe_death(test, lead)}"
-        return fail_in(item, test, lead, headline, evidence_of(ranks, named=True)), True
-    skips = {state.rank: skip_reason(state) for state in ranks}
+        headline = f"rank {lead.rank} {failures.describe_death(test, lead)}"
+        return failures.fail_in(
+            item, test, lead, headline, failures.evidence_of(ranks, named=True)
+        ), True
+    skips = {state.rank: failures.skip_reason(state) for state in ranks}
     lead = next((state for state in ranks if skips[state.rank]), ranks[0])
     add_output_of_others(lead, ranks)
     if any(skips.values()) and not all(skips.values()):
         results = {rank: f"skipped ({why})" if why else "passed" for rank, why in skips.items()}
-        grouped = sorted(by_text(results), key=lambda each: each[1] == "passed")
+        grouped = sorted(failures.by_text(results), key=lambda each: each[1] == "passed")
         summary = "; ".join(f"{owners} {result}" for owners, result in grouped)
-        return fail_in(item, test, lead, f"{summary}: the ranks disagree", []), False
+        return failures.fail_in(item, test, lead, f"{summary}: the ranks disagree", []), False
     return lead.reports, False
 
 
@@ -44,7 +37,7 @@ def _failed_by_itself(state: RankState) -> bool:
     if state.raised:
         return not state.raised.was_interrupted
     return state.has_crashed or (
-        not state.acknowledged and first_failure(state.reports) is not None
+        not state.acknowledged and failures.first_failure(state.reports) is not None
     )
 
 
@@ -54,7 +47,7 @@ def _blame_order(state: RankState) -> tuple[int, float]:
         return int(state.raised.is_secondary) * 2, state.raised.at
     if state.has_crashed:
         return 0, state.died_at
-    failure = first_failure(state.reports)
+    failure = failures.first_failure(state.reports)
     assert failure
     # A strict xfail that passed on this rank counts only if it passed on all.
     return 3 if "[XPASS(strict)]" in failure.longreprtext[:20] else 1, failure.stop
@@ -62,14 +55,14 @@ def _blame_order(state: RankState) -> tuple[int, float]:
 
 def _gang_failure(item: pytest.Item, test: RunningTest, culprits: list[RankState]) -> Reports:
     lead, *others = culprits
-    ranks, failure = test.ranks, first_failure(lead.reports)
+    ranks, failure = test.ranks, failures.first_failure(lead.reports)
     if failure and failure.skipped and not lead.has_crashed:
         # The failure is expected. It gives way to another rank's unexpected failure of its own.
         real = [state for state in others if _has_real_failure(state)]
         if not real:
             return lead.reports
         lead = real[0]
-        failure = first_failure(report for report in lead.reports if report.failed)
+        failure = failures.first_failure(report for report in lead.reports if report.failed)
         others = [state for state in culprits if state is not lead]
 
     secondary = [state for state in others if state.raised and state.raised.is_secondary]
@@ -79,26 +72,30 @@ def _gang_failure(item: pytest.Item, test: RunningTest, culprits: list[RankState
     for state in others:
         if state in secondary:
             continue
-        own = first_failure(state.reports)
-        endings[state.rank] = describe_death(test, state) if state.has_crashed else "failed too"
+        own = failures.first_failure(state.reports)
+        endings[state.rank] = (
+            failures.describe_death(test, state) if state.has_crashed else "failed too"
+        )
         if own and not (failure and _crash_line(own) == _crash_line(failure)):
             own_failures[state.rank] = own.longreprtext
-    endings |= {state.rank: f"skipped ({skip})" for state in ranks if (skip := skip_reason(state))}
-    of_others = "; ".join(f"{owners} {fate}" for owners, fate in by_text(endings))
+    endings |= {
+        state.rank: f"skipped ({skip})" for state in ranks if (skip := failures.skip_reason(state))
+    }
+    of_others = "; ".join(f"{owners} {fate}" for owners, fate in failures.by_text(endings))
     dead = [state for state in ranks if state.done is None]
-    sections = [(f"failure of {owners}", text) for owners, text in by_text(own_failures)]
-    sections += evidence_of(dead, named=True)
+    sections = [(f"failure of {owners}", text) for owners, text in failures.by_text(own_failures)]
+    sections += failures.evidence_of(dead, named=True)
 
-    how = describe_death(test, lead) if lead.has_crashed or not failure else "failed"
+    how = failures.describe_death(test, lead) if lead.has_crashed or not failure else "failed"
     first = " first" if how == "failed" and (others or stopped) else ""
     headline = f"rank {lead.rank} of {len(ranks)} {how}{first}"
     headline += f" ({of_others})" if of_others else ""
     add_output_of_others(lead, ranks)
     if failure and failure.failed and lead.done:
         failure.longrepr = FailureRepr(headline, failure.longrepr, sections)
-        keep_one_failure(lead.reports)
+        failures.keep_one_failure(lead.reports)
         return lead.reports
-    return fail_in(item, test, lead, headline, sections)
+    return failures.fail_in(item, test, lead, headline, sections)
 
 
 def _has_real_failure(state: RankState) -> bool:

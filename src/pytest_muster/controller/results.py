@@ -17,16 +17,8 @@ import pytest
 from pytest_muster import keys
 from pytest_muster.compat import benchmarks, plugins, pytest_internals, reruns, xdist
 from pytest_muster.compat.pytest_collection import add_suite_properties
-from pytest_muster.controller.failures import (
-    FailureRepr,
-    Reports,
-    Sections,
-    complete,
-    failed_in_call,
-    make_report,
-    reports_of,
-    without_running,
-)
+from pytest_muster.controller import failures
+from pytest_muster.controller.failures import FailureRepr, Reports, Sections
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.running_test import RunningTest
 from pytest_muster.controller.start_policy import StartPolicy
@@ -186,19 +178,25 @@ class Results:
         reason, is_error, is_unmet = self.plan.not_runnable[number]
         outcome = "failed" if is_error else "skipped"
         self.tally.unmet += is_unmet and not is_error
-        reports = without_running(self.plan.items[number], outcome, reason)
+        reports = failures.without_running(self.plan.items[number], outcome, reason)
         self._settle(number, Verdict(reports, "unmet" if is_unmet else ""))
 
     def fail_before_setup(self, number: int, reason: str) -> None:
-        self._settle(number, Verdict(without_running(self.plan.items[number], "failed", reason)))
+        self._settle(
+            number, Verdict(failures.without_running(self.plan.items[number], "failed", reason))
+        )
 
     def fail_as_crashed(self, number: int, reason: str) -> None:
-        self._settle(number, Verdict(failed_in_call(self.plan.items[number], reason), "crash"))
+        self._settle(
+            number, Verdict(failures.failed_in_call(self.plan.items[number], reason), "crash")
+        )
 
     def ran_here(self, number: int, reports: Reports) -> None:
         """Record a test that has run in this process, and whose reports pytest has published."""
         item = self.plan.items[number]
-        attempt = attempt_of(self.plan.ids[number], Verdict(reports or complete(item, [])), None)
+        attempt = attempt_of(
+            self.plan.ids[number], Verdict(reports or failures.complete(item, [])), None
+        )
         attempt.number, attempt.final = len(self._earlier.get(number, ())) + 1, True
         self.history.record(attempt)
         self._close(number, attempt)
@@ -211,7 +209,7 @@ class Results:
             by_test[attempt.test].append(attempt)
         for number, item in enumerate(self.plan.items):
             for attempt in by_test.pop(self.plan.ids[number], ()):
-                reports = reports_of(item, attempt)
+                reports = failures.reports_of(item, attempt)
                 if not attempt.final:
                     self._earlier.setdefault(number, []).append(PreviousAttempt(attempt, reports))
                     continue
@@ -313,7 +311,9 @@ class Publisher:
 
     def not_run(self, item: pytest.Item, result: Element) -> None:
         # A skip would make --last-failed forget that the test had failed.
-        pytest_internals.add_case(self.config, make_report(item, "teardown", "passed"), result)
+        pytest_internals.add_case(
+            self.config, failures.make_report(item, "teardown", "passed"), result
+        )
 
     def warnings(self, found: Iterable[Warned]) -> None:
         for each in found:

@@ -8,21 +8,12 @@ import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat.pytest_internals import first_line_of_failure
+from pytest_muster.controller import failures
 from pytest_muster.controller.exits import worker_title
-from pytest_muster.controller.failures import (
-    Reports,
-    by_text,
-    complete,
-    describe_death,
-    evidence_of,
-    fail_in,
-    first_failure,
-    keep_one_failure,
-    skip_reason,
-)
+from pytest_muster.controller.failures import Reports
 from pytest_muster.controller.gang_verdict import add_output_of_others, judge_gang
 from pytest_muster.controller.running_test import Interruption, RunningTest
-from pytest_muster.history import sections
+from pytest_muster.history import records
 from pytest_muster.history.records import Attempt, Cause, Outcome
 
 
@@ -55,14 +46,18 @@ def _uninterrupted(item: pytest.Item, test: RunningTest) -> Verdict:
     if len(ranks) > 1:
         reports, crashed = judge_gang(item, test)
     elif crashed := ranks[0].done is None:
-        headline = f"{worker_title(test.worker, test.nodes)} {describe_death(test, ranks[0])}"
-        reports = fail_in(item, test, ranks[0], headline, evidence_of(ranks, named=False))
+        headline = (
+            f"{worker_title(test.worker, test.nodes)} {failures.describe_death(test, ranks[0])}"
+        )
+        reports = failures.fail_in(
+            item, test, ranks[0], headline, failures.evidence_of(ranks, named=False)
+        )
     else:
         reports = ranks[0].reports
     if fault := any(state.done and state.done.fault for state in ranks):
-        keep_one_failure(reports)
+        failures.keep_one_failure(reports)
     if not reports or reports[-1].when != "teardown":
-        reports = complete(item, reports)
+        reports = failures.complete(item, reports)
     return Verdict(reports, "crash" if crashed else "cuda-error" if fault else "")
 
 
@@ -76,18 +71,24 @@ def _interrupted(item: pytest.Item, test: RunningTest, interruption: Interruptio
         anyone_waited = any(place.startswith("waited") for place in locations.values())
         elsewhere = "never reached that collective" if anyone_waited else "had not finished"
         places = {rank: place or elsewhere for rank, place in locations.items()}
-        places |= {s.rank: f"skipped ({skip})" for s in ranks if (skip := skip_reason(s))}
-        grouped = sorted(by_text(places), key=lambda each: each[1].startswith("waited"))
+        places |= {s.rank: f"skipped ({skip})" for s in ranks if (skip := failures.skip_reason(s))}
+        grouped = sorted(failures.by_text(places), key=lambda each: each[1].startswith("waited"))
         summary = "; ".join(f"{owners} {place}" for owners, place in grouped)
-        reason = "the ranks disagree" if any(map(skip_reason, ranks)) else interruption.reason
+        reason = (
+            "the ranks disagree" if any(map(failures.skip_reason, ranks)) else interruption.reason
+        )
         headline = f"{summary}: {reason}" if kind == "stall" else f"{headline}: {summary}"
         if kind == "stall":
-            lead = next((s for s in ranks if first_failure(s.reports) and not s.acknowledged), lead)
+            lead = next(
+                (s for s in ranks if failures.first_failure(s.reports) and not s.acknowledged), lead
+            )
         add_output_of_others(lead, ranks)
-    expected = first_failure(lead.reports)
+    expected = failures.first_failure(lead.reports)
     if expected and expected.skipped and lead.done and kind == "timeout":
         return lead.reports  # As under pytest-timeout, `xfail` covers a timeout.
-    return fail_in(item, test, lead, headline, evidence_of(ranks, named=are_several))
+    return failures.fail_in(
+        item, test, lead, headline, failures.evidence_of(ranks, named=are_several)
+    )
 
 
 def attempt_of(test_id: str, verdict: Verdict, test: RunningTest | None) -> Attempt:
@@ -130,7 +131,7 @@ def _output(reports: Reports, test: RunningTest | None) -> str:
     """The other ranks' sections name their rank already. The deciding rank's get theirs here."""
     ranks = test.ranks if test and len(test.ranks) > 1 else []
     lead = next((f" (rank {state.rank})" for state in ranks if reports[0] in state.reports), "")
-    return sections.joined(
+    return records.join_sections(
         (title if " (rank " in title else title + lead, text)
         for title, text in reports[-1].sections
     )

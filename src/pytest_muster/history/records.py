@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,6 +20,10 @@ Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
 FAILURES = ("failed", "error")
 Cause = Literal["", "crash", "timeout", "cuda-error", "out-of-memory", "contention", "unmet"]
 Shortage = Literal["", "slots", "memory", "gpu-memory", "lock"]
+# This matches only pytest's and muster's titles, since tests print lines of dashes too.
+_HEADING = re.compile(
+    r"(?m)^-+ ((?:Captured|stacks|last output|failure of|Then,)\b.{0,200}?) -+$\n?"
+)
 
 
 @dataclass(slots=True)
@@ -166,3 +171,15 @@ class Metric:
     rank: int | None = None
     commit: str | None = None  # The history fills in this and `ci`.
     ci: Mapping[str, str] = field(default_factory=dict)
+
+
+def join_sections(sections: Iterable[tuple[str, str]]) -> str:
+    """An attempt's details and output are one text each, with a heading above each section."""
+    return "\n".join(f"--- {title} ---\n{text}" if title else text for title, text in sections)
+
+
+def split_sections(text: str) -> list[tuple[str, str]]:
+    """Return each section's title and text. What comes before the first heading has no title."""
+    pieces = ["", *_HEADING.split(text)]
+    parts = zip(pieces[::2], pieces[1::2], strict=True)
+    return [(title, body.rstrip("\n")) for title, body in parts if body.strip()]

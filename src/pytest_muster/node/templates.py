@@ -64,8 +64,7 @@ class Templates:
         self._of_session = forked
 
     def get(self, recipe: StartRecipe) -> Template:
-        is_fork = recipe.mode == "fork"
-        base = self._of_session if is_fork else self._with(recipe.libraries, None)
+        base = self._of_session if recipe.mode == "fork" else self._with(recipe.libraries, None)
         assert base
         return self._with(recipe.learned, base) if recipe.learned else base
 

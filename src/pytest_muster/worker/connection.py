@@ -88,27 +88,19 @@ class Connection:
         finally:
             self._listening = False
 
-    def ask(self, message: WorkerMessage) -> Any:
-        self._listening = True
-        self.send(message)
-        return self._reply()
-
-    def _reply(self) -> Any:
+    def ask(self, message: WorkerMessage, timeout: float | None = None) -> Any:
+        """Returns None if no answer comes in time. The controller can then send no other."""
         self._listening = True
         try:
+            self.send(message)
+            if timeout is not None and not self._channel.readable(timeout):
+                self._channel.socket.shutdown(socket.SHUT_RD)
+                return None
             while not isinstance(answer := self._channel.receive()[0], Reply):
                 pass  # This interruption has come too late.
             return answer.value
         finally:
             self._listening = False
-
-    def ask_within(self, message: WorkerMessage, seconds: float) -> Any:
-        """Returns None if no answer comes in time. The controller can then send no other."""
-        self.send(message)
-        if not self._channel.readable(seconds):
-            self._channel.socket.shutdown(socket.SHUT_RD)
-            return None
-        return self._reply()
 
     def gather(self, value: object) -> list[Any]:
         return list(self.ask(AllGather(value)))

@@ -100,7 +100,7 @@ class Worker:
         # The controller may be waiting for a lock that the suite has taken in this process.
         waited = monotonic() - self._began
         seconds = max(1, _LEAST_EARLY_WAIT + 3 * process_time() - waited)
-        if (final := self.connection.ask_within(Loaded(), seconds)) is None:
+        if (final := self.connection.ask(Loaded(), seconds)) is None:
             return False
         early = self.spec
         os.environ.update(

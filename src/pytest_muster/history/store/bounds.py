@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pytest_muster.history import sections
+from pytest_muster.history import records
 from pytest_muster.history.records import Attempt, RunNote
 from pytest_muster.history.store.database import Database
 from pytest_muster.history.store.tables import checking_values
@@ -64,15 +64,15 @@ def _cut_each_section(text: str, limit: int) -> str:
     """Share the limit among sections, so that one rank's output does not displace the rest."""
     if len(text) <= limit:
         return text
-    parts = sections.split(text)
-    room = limit - len(sections.joined((title, "") for title, _ in parts))
+    parts = records.split_sections(text)
+    room = limit - len(records.join_sections((title, "") for title, _ in parts))
     if len(parts) < 2 or room < _SHORTEST_CUT * len(parts):
         return _cut(text, limit)
     shortest_first = sorted(enumerate(parts), key=lambda each: len(each[1][1]))
     for done, (place, (title, body)) in enumerate(shortest_first):
         parts[place] = title, _cut(body, room // (len(parts) - done))
         room -= len(parts[place][1])
-    return sections.joined(parts)
+    return records.join_sections(parts)
 
 
 def _cut(text: str, limit: int) -> str:

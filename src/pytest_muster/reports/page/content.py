@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_muster.history import sections, summary
+from pytest_muster.history import records, summary
 from pytest_muster.history.origin import state_of
 from pytest_muster.history.records import (
     CASE,
@@ -148,8 +148,10 @@ def _details(attempt: Attempt, texts: _Texts) -> Json | None:
     if attempt.outcome in FAILURES and texts.is_full:
         parts = [("", _NO_ROOM)]
     elif (attempt.details or attempt.output) and not texts.is_full:
-        parts = sections.split(attempt.details)
-        parts += [(title or "Output", text) for title, text in sections.split(attempt.output)]
+        parts = records.split_sections(attempt.details)
+        parts += [
+            (title or "Output", text) for title, text in records.split_sections(attempt.output)
+        ]
     properties = [(name, value) for name, value in attempt.properties if name != NODE]
     if not (message or parts or properties or attempt.cause):
         return None
