@@ -84,7 +84,7 @@ def test_a_home_folder_is_not_shipped_for_being_the_current_one(tmp_path, monkey
     assert trees == [root, root, root.parent, root]
 
 
-def test_a_node_that_misses_an_order_is_lost_though_it_still_speaks():
+def test_a_node_that_misses_a_command_is_lost_though_it_still_speaks():
     ray, actor = mock.Mock(), mock.Mock()
     ray.exceptions.RayError = LookupError
     actor.write.remote = mock.AsyncMock(side_effect=LookupError)
@@ -92,7 +92,7 @@ def test_a_node_that_misses_an_order_is_lost_though_it_still_speaks():
     ours, theirs = socket.socketpair()
     with theirs:
         theirs.sendall(b"order")
-        carrying = Relay(ray, None, None)._carry("node", actor, ours, b"news")
+        carrying = Relay(ray, None, None)._forward("node", actor, ours, b"news")
         asyncio.run(asyncio.wait_for(carrying, 30))
         assert ours.fileno() == -1
 

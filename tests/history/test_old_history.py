@@ -12,10 +12,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from pytest_muster.selection.durations import read_durations
 
 from pytest_muster.cli.main import main
 from pytest_muster.history.location import DEFAULT
+from pytest_muster.selection.shards import read_durations
 from support.page import content, statuses
 from support.recording import open_history, passed, stored_runs
 
