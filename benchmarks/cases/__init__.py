@@ -14,6 +14,7 @@ from benchmarks.cases import (
     ranks,
     real,
     scale,
+    volume,
 )
 from benchmarks.harness import Case
 
@@ -21,6 +22,9 @@ CASES: dict[str, Case] = {
     "real": real.all_suites,
     "trivial": overhead.trivial,
     "scale": scale.growth,
+    "output": volume.output,
+    "retries": volume.retries,
+    "failures": volume.failures,
     "crashes": overhead.crashes,
     "memory": overhead.memory,
     "import": overhead.idle_import,

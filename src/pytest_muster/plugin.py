@@ -183,6 +183,20 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None]:
+    # A marker on a test function has loaded the aliases. One on a parameter has not.
+    marks = (mark.name for item in items for mark in item.own_markers)
+    if keys.MARKER_ALIASES not in config.stash and "ranks" not in marks:
+        return (yield)
+    from pytest_muster.markers.world_size import keeping_tests_with_ranks
+
+    with keeping_tests_with_ranks(config, items):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
     result = yield
     config = session.config

@@ -61,11 +61,11 @@ def test_running_out_of_ram_in_company_earns_one_retry(suite):
         from helpers import meet
         def test_loser():
             meet("company", 2)
-            if first_time("tried"): raise MemoryError
+            if first_time("tried"): raise RuntimeError(f"DefaultCPUAllocator: can't allocate memory: you tried to allocate {1 << 50} bytes")
         def test_hopeless():
             note("tried")
             meet("company", 2)
-            raise MemoryError
+            __import__("numpy").empty(1 << 46)
     """
     )
     result = suite.run()

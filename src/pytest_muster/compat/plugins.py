@@ -6,11 +6,12 @@ reporting hooks with the final verdict.
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -104,6 +105,46 @@ def around_calls(hook: Any, context: AbstractContextManager[None]) -> None:
             return call(*arguments)
 
     hook._hookexec = within_context
+
+
+def around_implementation(hook: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Run one plugin's hook inside a new context. Each half of a wrapper gets its own."""
+    function = hook.function
+
+    def plain(*arguments: object) -> object:
+        with context():
+            return function(*arguments)
+
+    def wrapper(*arguments: object) -> Generator[None, object, object]:
+        halves = function(*arguments)
+        with context():
+            next(halves)
+        try:
+            resume = functools.partial(halves.send, (yield))
+        except BaseException as error:
+            resume = functools.partial(halves.throw, error)
+        with context():
+            try:
+                resume()
+            except StopIteration as end:
+                return end.value
+        raise RuntimeError(f"{function.__qualname__} has a second yield")
+
+    is_wrapper = hook.wrapper or hook.hookwrapper
+    hook.function = functools.wraps(function)(wrapper if is_wrapper else plain)
+
+
+@contextlib.contextmanager
+def holding_back_deselected(config: Any) -> Iterator[list[pytest.Item]]:
+    """`pytest_deselected` is called after the block, with what is then left in the list."""
+    hook, items = config.hook.pytest_deselected, []
+    usual, hook._hookexec = hook._hookexec, lambda *call: items.extend(call[2]["items"])
+    try:
+        yield items
+    finally:
+        hook._hookexec = usual
+    if items:
+        hook(items=items)
 
 
 # Observers

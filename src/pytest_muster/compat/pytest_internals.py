@@ -7,6 +7,7 @@ import copy
 import gc
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -32,6 +33,8 @@ _REPORTER_OUTPUT = (
 )  # fmt: skip
 _REPEATED = ("nodeid", "location", "keywords")
 _INHERITED = ("_id", *_REPEATED)  # pytest has `_id` from 9.2, and `nodeid` before.
+_LONGEST_LINE = 1000
+_SHARED_SECTIONS = "$shared_sections"
 _REPORTER_PROGRESS = ("pytest_runtest_logstart", "pytest_runtest_logreport")
 
 
@@ -84,6 +87,13 @@ def sharing_only_the_session(item: pytest.Item) -> pytest.Item:
     stranger = copy.copy(item)
     stranger.parent = item.session
     return stranger
+
+
+def fixtures_torn_down_in(error: BaseException) -> Iterator[pytest.FixtureDef[Any]]:
+    """Yield the fixtures from whose teardown this exception has come."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is pytest.FixtureDef.finish.__code__:
+            yield frame.f_locals["self"]
 
 
 def skip_reason(item: pytest.Item) -> str | None:
@@ -184,6 +194,27 @@ def can_redraw(reporter: pytest.TerminalReporter) -> bool:
     return bool(isatty() if callable(isatty) else isatty) and reporter.hasmarkup
 
 
+def write_output(reporter: pytest.TerminalReporter, text: str) -> None:
+    reporter.write(text, flush=True)
+    # pytest keeps the unfinished line, and measures its width one character at a time.
+    reporter._tw._current_line = reporter._tw._current_line[-_LONGEST_LINE:]
+
+
+def index_teardown_reports(reporter: Any) -> None:
+    """For each failure in its summary, pytest would go through the reports of all tests."""
+    by_test: dict[object, list[pytest.TestReport]] = {}
+
+    def teardown_reports(test: object) -> list[pytest.TestReport]:
+        if not by_test:
+            by_test[None] = []  # The index is made once, even if no report goes into it.
+            for report in reporter.getreports(""):
+                if report.when == "teardown":
+                    by_test.setdefault(report.nodeid, []).append(report)
+        return by_test.get(str(test), [])
+
+    reporter._get_teardown_reports = teardown_reports
+
+
 def take_over_progress(config: pytest.Config, reporter: pytest.TerminalReporter) -> None:
     detach(config, reporter, *_REPORTER_PROGRESS)
 
@@ -199,6 +230,22 @@ def abridge(data: dict[str, Any], first: dict[str, Any] | None) -> dict[str, Any
     return {name: value for name, value in data.items() if name not in _REPEATED}
 
 
+def abridge_sections(data: dict[str, Any], earlier: list[Any]) -> list[Any]:
+    """Each report repeats the output of earlier phases. Replace that by its number of sections.
+
+    Returns all of the report's sections, to be passed in with the next.
+    """
+    sections: list[Any] = data.get("sections") or []
+    if earlier and sections[: len(earlier)] == earlier:
+        data["sections"], data[_SHARED_SECTIONS] = sections[len(earlier) :], len(earlier)
+    return list(sections)
+
+
+def forget_output(item: pytest.Item) -> None:
+    """A worker need not keep what it has sent, which pytest would do until the session ends."""
+    item._report_sections.clear()
+
+
 class ReportReader:
     """Rebuilds the reports that one process has made of one test."""
 
@@ -211,6 +258,8 @@ class ReportReader:
     def __call__(self, sent: list[dict[str, Any]]) -> list[pytest.TestReport]:
         reports: list[pytest.TestReport] = []
         for data in sent:
+            if shared := data.pop(_SHARED_SECTIONS, 0):
+                data["sections"] = [*reports[-1].sections[:shared], *data["sections"]]
             if "nodeid" not in data:
                 is_plain = data.get("$report_type") == "TestReport" and data["longrepr"] is None
                 if is_plain and self._is_pytests_own:  # The hook takes a tenth of a quick test.

@@ -36,6 +36,7 @@ from pytest_muster.controller.nodes import NodeTracker
 from pytest_muster.controller.results import Results
 from pytest_muster.controller.running_test import GangMemory, Interruption, RunningTest
 from pytest_muster.controller.specs import SpecBuilder
+from pytest_muster.machine.usage import is_busy
 from pytest_muster.node.host import describe, gpu_model
 from pytest_muster.node.transport import Transport
 from pytest_muster.protocol import messages
@@ -98,6 +99,7 @@ class Dispatcher:
         self.nodes = NodeTracker(transport.hosts, results.plan, cluster.wait if cluster else 0)
         self.signals: list[str] = []  # A signal handler appends the names.
         self.stop_request: StopRun | None = None
+        self.stopped_in = 0  # the test that made that request
         self.is_stopped = False
         self.cannot_start: str | None = None  # what became of the worker that showed this
         self.expected_next: int | None = None  # A parked gang keeps this test's fixtures.
@@ -139,6 +141,11 @@ class Dispatcher:
             if self.signals and not self._has_seen_signal:
                 self._has_seen_signal = True
                 self._queue.append(RunInterrupted(f"the run received {self.signals[0]}"))
+                continue
+            # Retries wait until all else is done. pytest's own loop cannot wait for that.
+            is_idle = self._scheduler.is_done or self._is_standalone
+            if is_idle and not self.is_stopped and (retries := self._results.take_retries()):
+                self.submit(retries)
                 continue
             awaits_nodes = not self.is_stopped and self.nodes.is_waiting(monotonic())
             is_forced = self._has_seen_signal and len(self.signals) > 1
@@ -192,6 +199,7 @@ class Dispatcher:
                 if node in self.nodes.living:
                     sample = self.nodes.heard_from(event, self._scheduler.pool, monotonic())
                     self._results.history.record_usage(sample)
+                    self._note_busy_gpus(event)
             case messages.NodeConnected(node):
                 host = self._transport.hosts[node]
                 self._terminal.say(f"node {host.name} has joined, with {describe([host])}")
@@ -234,8 +242,8 @@ class Dispatcher:
             case StopRun(kind, reason):
                 if kind == "fail":
                     self._session.shouldfail = reason
-                else:
-                    self.stop_request = self.stop_request or message
+                elif self.stop_request is None:
+                    self.stop_request, self.stopped_in = message, gang.supervisor.last_test or 0
                 self._supervise(gang, message, rank)
                 self._stop_if_due()
             case messages.Recorded():
@@ -317,6 +325,13 @@ class Dispatcher:
             # pytest keeps every report, and each full collection would go through them all again.
             gc.collect(1)
             gc.freeze()
+
+    def _note_busy_gpus(self, usage: messages.NodeUsage) -> None:
+        """A neighbour may have freed its memory by the time that a failed test looks."""
+        if any(map(is_busy, self._transport.hosts[usage.node].gpus, usage.gpu_memory)):
+            for gang in self._gangs_on[usage.node]:
+                if gang.supervisor.test:
+                    gang.supervisor.test.gpus_were_busy = True
 
     def _stop_if_due(self) -> None:
         session = self._session

@@ -147,7 +147,7 @@ class GangSupervisor:
                 self._enter_phase(state, when)
             case messages.Done() | messages.AtTeardown() | messages.Blocked():
                 self._progress(rank, event)
-            case messages.Raised() | messages.InterruptAck():
+            case messages.Raised() | messages.InterruptAck() | messages.SharedTeardown():
                 self._progress(rank, event)
             case messages.Sampled(number):
                 if self.test and self.test.number == number:
@@ -278,6 +278,8 @@ class GangSupervisor:
                 self._stop_other_ranks(test)
             case messages.InterruptAck():
                 state.acknowledged = True
+            case messages.SharedTeardown(is_running):
+                state.in_shared_teardown = is_running
             case messages.Blocked():
                 self._blocked(test, state, message)
 

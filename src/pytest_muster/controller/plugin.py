@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import pytest
 
@@ -282,3 +282,20 @@ class Controller:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._loop and not hasattr(self._config, "workerinput"):
             self._history.end_run(int(session.exitstatus), self._loop.is_complete)
+
+    @pytest.hookimpl(specname="pytest_sessionfinish", wrapper=True, tryfirst=True)
+    def pytest_sessionfinish_outermost(self, session: pytest.Session) -> Generator[None]:
+        """No hook and no `pytest.exit` can make a run green in which a test has failed."""
+        tally, failed = self._tally, pytest.ExitCode.TESTS_FAILED
+        is_red = tally.failed or (tally.flaky and self._settings.flaky_fails)
+        try:
+            if is_red and session.exitstatus == 0:
+                session.exitstatus = failed
+            return (yield)
+        except pytest.exit.Exception as stop:
+            if is_red and stop.returncode == 0:
+                stop.returncode = failed
+            raise
+        finally:
+            if is_red and session.exitstatus == 0:
+                session.exitstatus = failed

@@ -37,6 +37,9 @@ from pytest_muster.selection.unstable import excuse
 
 # Importing a learned module puts others in `sys.modules` too, which may fail a test about imports.
 _FIRST_IMPORT = re.compile(r"sys\.modules|DID NOT WARN")
+_NOT_REPEATABLE = "is not retried: it failed in the teardown of a fixture that other tests used"
+_MOST_LONE_RETRIES = 8
+_LACK_OF_MEMORY = ("contention", "out-of-memory")
 _SLOW = 30.0
 _FLUSH_EVERY = 0.25
 
@@ -50,6 +53,7 @@ class PreviousAttempt(NamedTuple):
 class Tally:
     flaky: list[str] = dataclasses.field(default_factory=list)
     contention: list[str] = dataclasses.field(default_factory=list)
+    failed: int = 0
     unmet: int = 0
     not_run: int = 0
     resumed: int = 0
@@ -76,6 +80,7 @@ class Results:
         self.cut_short: list[str] = []  # A signal has stopped these, and resuming repeats them.
         self._rebuild = pytest_internals.ReportReader(publisher.config)
         self._earlier: dict[int, list[PreviousAttempt]] = {}
+        self._retries: list[int] = []
         self._unexpected: set[str] = set()
         self._flushed = 0.0
 
@@ -87,7 +92,7 @@ class Results:
         *,
         may_retry: bool,
     ) -> Task | None:
-        """Judge an attempt that has ended. Returns the task that repeats the test, if any."""
+        """Judge an attempt that has ended. Returns a task if it is void and must be repeated."""
         number, item = test.number, self.plan.items[test.number]
         for state in test.ranks:
             state.reports = self._rebuild(state.report_data)
@@ -107,10 +112,22 @@ class Results:
         if warned := [each for state in test.ranks if state.done for each in state.done.warnings]:
             self.publisher.warnings(warned if len(test.ranks) == 1 else dict.fromkeys(warned))
         attempt = self._settle(number, verdict, test)
-        if attempt.final or not may_retry:  # A resumed run makes up for a retry that is owed.
-            return None
-        self.terminal.attempt(item.nodeid, attempt)
-        return self.plan.again(number, alone=True)
+        if may_retry and not attempt.final:  # A resumed run makes up for a retry that is owed.
+            self.terminal.attempt(item.nodeid, attempt)
+            self._retries.append(number)
+        return None
+
+    def take_retries(self) -> list[Task]:
+        """Returns the tasks for the retries that are due. They run one at a time."""
+        numbers, self._retries = sorted(self._retries), []
+        # Each new process loads the whole suite, so many retries share one.
+        shared = object() if len(numbers) > _MOST_LONE_RETRIES else None
+        tasks = [self.plan.again(number, alone=True) for number in numbers]
+        for task in tasks:
+            needs_memory = self._earlier[task.test][-1].attempt.cause in _LACK_OF_MEMORY
+            if shared and self.plan.tasks[task.test].isolation is None and not needs_memory:
+                task.isolation = shared
+        return tasks
 
     def _learn_imports(self, test: RunningTest, verdict: Verdict, recipe: StartRecipe) -> bool:
         """Note what the test imported. Returns whether preloading may have decided its result."""
@@ -129,8 +146,18 @@ class Results:
         _excuse_if_unstable(self.plan.items[number], verdict.reports)
         attempt = attempt_of(self.plan.ids[number], verdict, test)
         earlier = self._earlier.get(number, [])
+        if earlier and attempt.outcome in ("skipped", "xfailed"):
+            # Only a pass shows that the failure is gone.
+            verdict, attempt = _still_failed(earlier[-1], attempt)
+            attempt.final = True
+        elif test and self._is_retry_due(attempt, test, earlier):
+            attempt.final = test.failed_in_shared_teardown
+            if attempt.final:
+                attempt.cause = "out-of-memory" if attempt.cause == "contention" else attempt.cause
+                self.terminal.say(f"{self.plan.items[number].nodeid} {_NOT_REPEATABLE}")
+        else:
+            attempt.final = True
         attempt.number = len(earlier) + 1
-        attempt.final = not (test and self._is_retry_due(attempt, test, earlier))
         if test and test.was_cut_short:
             self.cut_short.append(attempt.test)
         else:
@@ -167,6 +194,7 @@ class Results:
         if earlier and attempt.outcome not in FAILURES:
             (self.tally.flaky if flaky else self.tally.contention).append(name)
         self.awaited.discard(number)
+        self.tally.failed += attempt.outcome in FAILURES
         if number in self.plan.depended_on:
             self.plan.results_depended_on[number] = attempt.outcome in ("passed", "xpassed")
         self.terminal.attempt(name, attempt, is_flaky=flaky)
@@ -220,12 +248,10 @@ class Results:
                 break
 
     def first_tasks(self) -> list[Task]:
-        """Returns a task for each awaited test. A retry that a resumed run owes runs alone."""
-        return [
-            self.plan.again(number, alone=True) if number in self._earlier else task
-            for number, task in self.plan.tasks.items()
-            if number in self.awaited
-        ]
+        """Returns a task for each awaited test, apart from the retries that a resumed run owes."""
+        awaited = [number for number in self.plan.tasks if number in self.awaited]
+        self._retries += [number for number in awaited if number in self._earlier]
+        return [self.plan.tasks[number] for number in awaited if number not in self._earlier]
 
     def conclude(self, reason: str) -> None:
         """The run is over. Account for each test that has no verdict."""
@@ -245,6 +271,7 @@ class Results:
         self, worker: str, headline: str, evidence: Sections, *, is_after_test: bool = False
     ) -> None:
         self.terminal.say(headline)
+        self.tally.failed += 1
         self.publisher.worker_error(worker, FailureRepr(headline, None, evidence), is_after_test)
 
     def add_unexpected_tests(self, tests: list[str]) -> None:
@@ -266,6 +293,19 @@ class Results:
         if now - self._flushed > _FLUSH_EVERY:
             self._flushed = now
             self.history.flush([*self.cut_short, *(plan.ids[test.number] for test in running)])
+
+
+def _still_failed(previous: PreviousAttempt, retry: Attempt) -> tuple[Verdict, Attempt]:
+    """Returns the earlier failure as the result of a retry that did not run the test through."""
+    note = f"its retry was {retry.outcome} ({retry.message}), so this failure stands"
+    failure = next(report for report in previous.reports if report.failed)
+    failure.longrepr = FailureRepr(note, failure.longrepr)
+    cause = "out-of-memory" if previous.attempt.cause == "contention" else previous.attempt.cause
+    attempt = dataclasses.replace(
+        previous.attempt, cause=cause, details=f"{note}\n{previous.attempt.details}",
+        started=retry.started, duration=retry.duration, worker=retry.worker,
+    )  # fmt: skip
+    return Verdict(previous.reports, cause), attempt
 
 
 def _excuse_if_unstable(item: pytest.Item, reports: Reports) -> None:

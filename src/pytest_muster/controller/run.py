@@ -49,9 +49,14 @@ class TestLoop:
         if dispatcher.nodes.unplaceable and not (stop or session.shouldfail):
             session.shouldstop = session.shouldstop or "no node was left that could run some tests"
         reason = stop.reason if stop else str(session.shouldfail or session.shouldstop)
+        # Plain pytest would have run these before the test that ended the run.
+        has_gaps = any(test < dispatcher.stopped_in for test in results.awaited)
         results.conclude(reason.partition("\n")[0])
         if stop and stop.kind == "exit":
-            pytest.exit(stop.reason, stop.exit_code)
+            is_too_green = has_gaps and stop.exit_code == 0
+            pytest.exit(
+                stop.reason, pytest.ExitCode.INTERRUPTED if is_too_green else stop.exit_code
+            )
         if stop:
             raise session.Interrupted(stop.reason)
         if session.shouldfail:

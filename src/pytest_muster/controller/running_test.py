@@ -25,6 +25,7 @@ class RankState:
     reports: list[pytest.TestReport] = field(default_factory=list)  # rebuilt once the test ends
     raised: Raised | None = None
     at_teardown: bool = False  # It waits for its next ticket.
+    in_shared_teardown: bool = False
     done: Done | None = None
     waits_since: float = 0.0  # when it reached its teardown, or was done
     acknowledged: bool = False  # An interruption has been raised in it.
@@ -72,6 +73,7 @@ class RunningTest:
     started: float  # by the monotonic clock
     interruption: Interruption | None = None
     shared: bool = False  # Other gangs were alive on its nodes meanwhile.
+    gpus_were_busy: bool = False  # A sample of its node has shown that.
     out_of_memory_kill: bool = False
     descendant_memory: int = 0  # for each rank
     gpu_peaks: dict[str, int] | None = field(default_factory=dict)  # as sampled from outside
@@ -85,6 +87,14 @@ class RunningTest:
     def was_cut_short(self) -> bool:
         """A test that a signal to the run has stopped is not recorded, so resuming repeats it."""
         return self.interruption is not None and self.interruption.kind == "signal"
+
+    @property
+    def failed_in_shared_teardown(self) -> bool:
+        """A retry would build that fixture anew, without what the earlier tests did to it."""
+        return any(
+            state.done.shared_teardown_failed if state.done else state.in_shared_teardown
+            for state in self.ranks
+        )
 
     def add_sample(self, sample: Sampled) -> None:
         self.descendant_memory = max(self.descendant_memory, sample.descendant_memory)

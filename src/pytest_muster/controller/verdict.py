@@ -151,6 +151,9 @@ def _lack_of_memory(test: RunningTest) -> Cause:
     dones = [state.done for state in test.ranks if state.done]
     if not (test.out_of_memory_kill or any(done.ran_out_of for done in dones)):
         return ""
+    is_borne_out = test.out_of_memory_kill or any(
+        done.was_short or (done.ran_out_of == "gpu" and test.gpus_were_busy) for done in dones
+    )
     # Memory that earlier tests left in the same process counts as sharing too.
     inherited = any(done.usage.earlier_surplus.surplus_gpu_memory for done in dones)
-    return "contention" if test.shared or inherited else "out-of-memory"
+    return "contention" if is_borne_out and (test.shared or inherited) else "out-of-memory"

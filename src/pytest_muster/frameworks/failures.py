@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
 # After these errors, only a new process can use the GPU.
 _STICKY = re.compile(
@@ -21,6 +23,7 @@ _OUT_OF_GPU_MEMORY = re.compile(
     r"|device\(s\) is/are busy or unavailable"
 )
 _OUT_OF_RAM = re.compile("DefaultCPUAllocator: (can't allocate|not enough)|Cannot allocate memory")
+_BYTES_REQUESTED = re.compile(r"(?<=tried to allocate )\d+(?= bytes)")
 # A rank gets these errors when another has died or left.
 _SECONDARY = re.compile(
     "Connection (reset|closed) by peer|Broken pipe|remote process exited|[Ss]ocket closed"
@@ -28,7 +31,7 @@ _SECONDARY = re.compile(
 )
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def chain(error: BaseException) -> Iterator[BaseException]:
     pending, seen = [error], {id(error)}
     for each in pending:
         yield each
@@ -40,7 +43,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _find(pattern: re.Pattern[str], error: BaseException) -> str | None:
-    for each in _chain(error):
+    for each in chain(error):
         # The arguments are searched, because str() would run the suite's code.
         for text in each.args:
             if isinstance(text, str) and (match := pattern.search(text)):
@@ -57,9 +60,18 @@ def is_out_of_gpu_memory(error: BaseException) -> bool:
 
 
 def is_out_of_ram(error: BaseException) -> bool:
-    return any(isinstance(each, MemoryError) for each in _chain(error)) or bool(
+    return any(isinstance(each, MemoryError) for each in chain(error)) or bool(
         _find(_OUT_OF_RAM, error)
     )
+
+
+def bytes_requested(error: BaseException) -> int:
+    """Returns the size of the allocation that failed, where torch or NumPy gives it, or else 0."""
+    for each in chain(error):
+        if type(each).__name__ in ("_ArrayMemoryError", "MemoryError") and hasattr(each, "dtype"):
+            array: Any = each
+            return int(array.dtype.itemsize * math.prod(array.shape))
+    return int(_find(_BYTES_REQUESTED, error) or 0)
 
 
 def is_secondary(error: BaseException) -> bool:

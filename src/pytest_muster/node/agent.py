@@ -62,7 +62,7 @@ class LocalGang(SampledGang):
 
     def new_output(self) -> Iterator[GangEvent]:
         for rank, follower in self._followers.items():
-            if text := follower.read():
+            for text in follower.pieces():
                 yield GangEvent(self.number, rank, messages.Output(text))
 
     def stacks_if_signalled(self, rank: int) -> ExitEvidence | None:

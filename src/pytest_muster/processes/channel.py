@@ -78,8 +78,10 @@ class Channel:
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         buffer = BytesIO()
+        buffer.write(bytes(_LENGTH.size))
         _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
-        data = _LENGTH.pack(buffer.tell()) + buffer.getvalue()
+        data = buffer.getbuffer()  # A message can hold all of a test's output, so it is not copied.
+        _LENGTH.pack_into(data, 0, len(data) - _LENGTH.size)
         with self._sending:
             if descriptors:
                 data = data[socket.send_fds(self.socket, [data], descriptors) :]
@@ -131,7 +133,8 @@ class Channel:
             end = start + _LENGTH.size + _LENGTH.unpack_from(self._unread, start)[0]
             if end > len(self._unread):
                 break
-            messages.append(pickle.loads(self._unread[start + _LENGTH.size : end]))
+            with memoryview(self._unread) as view, view[start + _LENGTH.size : end] as pickled:
+                messages.append(pickle.loads(pickled))
             start = end
         del self._unread[:start]
         return messages

@@ -70,13 +70,19 @@ class Follower:
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+        self._position = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def read(self) -> str:
-        text = ""
-        while data := os.read(self._descriptor, 1 << 16):
-            text += self._decoder.decode(data)
-        return text
+        return "".join(self.pieces())
+
+    def pieces(self) -> Iterator[str]:
+        """Yield what is there now, in pieces that take little memory."""
+        end = os.fstat(self._descriptor).st_size  # A writer that never pauses must not hold us up.
+        while self._position < end and (data := os.read(self._descriptor, 1 << 18)):
+            self._position += len(data)
+            if text := self._decoder.decode(data):
+                yield text
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -94,6 +94,12 @@ class AtTeardown(NamedTuple):
     test: int
 
 
+class SharedTeardown(NamedTuple):
+    """A fixture that earlier tests have used begins its teardown, or has ended it."""
+
+    is_running: bool
+
+
 class Blocked(NamedTuple):
     """A rank repeats this message while its main thread waits for other ranks."""
 
@@ -132,6 +138,8 @@ class Done:
     interrupted: bool = False
     fault: bool = False  # The test has broken the process's GPU context.
     ran_out_of: str = ""  # "gpu" or "ram"
+    was_short: bool = False  # The machine's own figures bear that out.
+    shared_teardown_failed: bool = False
     sync_state: SyncState | None = None
     imported: list[tuple[str, bool]] | None = None  # module, and whether it can be imported ahead
     stale: list[Stale] | None = None  # The test imported these, so its result is void.
@@ -161,7 +169,7 @@ class Finished(NamedTuple):
     threads: list[str]
 
 
-TestProgress = Done | AtTeardown | Raised | InterruptAck | Blocked
+TestProgress = Done | AtTeardown | Raised | InterruptAck | SharedTeardown | Blocked
 StartProgress = Loading | Loaded | Ready | OtherTests | StaleModules | CannotJoin
 WorkerMessage = StartProgress | Phase | TestProgress | AllGather | Recorded | StopRun | Finished
 

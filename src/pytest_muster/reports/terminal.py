@@ -53,6 +53,7 @@ class Terminal:
         self._is_live = bool(reporter and self._is_ours and pytest_internals.can_redraw(reporter))
         if reporter and self._is_ours:
             pytest_internals.take_over_progress(config, reporter)
+            pytest_internals.index_teardown_reports(reporter)
             config.pluginmanager.register(self)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -106,7 +107,7 @@ class Terminal:
     def show_output(self, text: str) -> None:
         if self._reporter:
             self._erase()
-            self._reporter.write(text, flush=True)
+            pytest_internals.write_output(self._reporter, text)
             self._mid_line = not text.endswith("\n")
 
     def refresh(self, now: float, running: Sequence[Running]) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 
 import pytest
 
-from pytest_muster.compat.pytest_internals import abridge, inside_phase
+from pytest_muster.compat.pytest_internals import abridge, abridge_sections, inside_phase
 from pytest_muster.frameworks.backends.base import Backend
 from pytest_muster.processes import channel
 from pytest_muster.processes.channel import Channel, adopt
@@ -186,11 +186,12 @@ class ReportBuffer:
         self._connection = connection
         self._reports: list[ReportData] = []
         self._first: ReportData | None = None  # of the running test
+        self._sections: list[Any] = []  # of its last report
         self._warnings: list[Warned] = []
         self._subtest_failed = False
 
     def begin_test(self) -> None:
-        self._first = None
+        self._first, self._sections = None, []
 
     def take_reports(self) -> list[ReportData]:
         reports, self._reports = self._reports, []
@@ -208,6 +209,8 @@ class ReportBuffer:
             # This is where pytest fails a test for its subtests, by a count that only we have.
             config.hook.pytest_report_teststatus(report=report, config=config)
         data = config.hook.pytest_report_to_serializable(config=config, report=report)
+        if self._sections or data.get("sections"):
+            self._sections = abridge_sections(data, self._sections)
         self._reports.append(abridge(data, self._first))
         self._first = self._first or data
         test = self._connection.test

@@ -22,6 +22,7 @@ from pytest_muster.protocol.messages import (
     NextAction,
     Phase,
     Raised,
+    SharedTeardown,
     StopRun,
 )
 from pytest_muster.startup.hidden import Stale
@@ -71,6 +72,9 @@ class Loop:
         self._torn_down = False
         self._tears_down_twice = False
         self._raised = False
+        self._built_by: dict[object, int] = {}  # the test that set each wide fixture up
+        self._in_teardown: set[object] = set()
+        self._shared_teardown_failed = False
 
     def __iter__(self) -> Iterator[tuple[pytest.Item, pytest.Item | None]]:
         """Yield each test and its `nextitem`. The caller runs it, so this adds no frame."""
@@ -95,6 +99,7 @@ class Loop:
             pytest_internals.tear_down_for(self._session, item)
         connection.send(Phase(test, "setup", []))
         self._test, self._ticket, self._torn_down, self._raised = test, None, False, False
+        self._shared_teardown_failed = False
         self._health.begin_test()
         self._reports.begin_test()
         connection.test = test
@@ -134,6 +139,7 @@ class Loop:
             self._threads = threading.active_count()
             for thread in threading.enumerate():
                 self.thread_origins.setdefault(thread, item.nodeid)
+        pytest_internals.forget_output(item)
         if self._writes_snapshots:
             snapshots.write_queued(item.config)
         if self._backend:  # Another rank's failure may get this one killed.
@@ -157,6 +163,8 @@ class Loop:
         done = Done(self._reports.take_reports(), self._reports.take_warnings())
         done.retires, done.interrupted = self._must_retire(), self._connection.interrupted
         done.fault, done.ran_out_of = health.is_poisoned, health.ran_out_of
+        done.was_short = health.was_short
+        done.shared_teardown_failed = self._shared_teardown_failed
         done.usage, done.held = self._meter.end_test()
         if self._imports and len(sys.modules) != self._modules:
             self._modules = len(sys.modules)
@@ -208,6 +216,30 @@ class Loop:
                     pytest_internals.expect_no_failure(item)
                     raise
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        __tracebackhide__ = True
+        value = yield
+        if fixturedef.scope != "function":
+            self._built_by[fixturedef] = self._test
+            # The last finalizer to be added runs first.
+            fixturedef.addfinalizer(lambda: self._teardown_begins(fixturedef))
+        return value
+
+    def _is_shared(self, fixture: object) -> bool:
+        return self._built_by.get(fixture, self._test) != self._test
+
+    def _teardown_begins(self, fixture: object) -> None:
+        """The controller must know of this beforehand, in case the teardown kills the process."""
+        if self._is_shared(fixture) and os.getpid() == self._connection.pid:
+            self._in_teardown.add(fixture)
+            self._connection.send(SharedTeardown(is_running=True))
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if fixturedef in self._in_teardown:
+            self._in_teardown.remove(fixturedef)
+            self._connection.send(SharedTeardown(is_running=False))
+
     def _meet_before_tear_down(self, error: BaseException | None) -> None:
         self._report_raised(error)
         self._claim_ticket()
@@ -243,6 +275,9 @@ class Loop:
         if os.getpid() != self._phase_pid:
             _end_forked_child(error)
         self._health.examine(call)
+        for each in failures.chain(error) if error else ():
+            fixtures = pytest_internals.fixtures_torn_down_in(each)
+            self._shared_teardown_failed |= any(map(self._is_shared, fixtures))
         ends_the_test = self._backend and call.excinfo and call.when != "teardown"
         # A subtest reports from inside its test, which goes on.
         if ends_the_test and call.excinfo and not pytest_internals.inside_phase(sys._getframe()):

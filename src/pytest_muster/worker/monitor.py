@@ -13,7 +13,7 @@ import pytest
 
 from pytest_muster.compat.pytest_internals import collect_garbage
 from pytest_muster.frameworks import failures, torch_cuda
-from pytest_muster.machine import cuda, usage
+from pytest_muster.machine import cuda, limits, usage
 from pytest_muster.protocol.messages import Usage
 from pytest_muster.scheduling.model import Retained
 from pytest_muster.worker.gpu_memory import GpuGauge
@@ -21,6 +21,7 @@ from pytest_muster.worker.gpu_memory import GpuGauge
 _NOTABLE = 8 << 20  # The controller hears of changes of this size.
 _CONTEXT_ALLOWANCE = 1 << 30  # Any process needs this on a GPU, so it is no surplus.
 _FEW_PAGE_FAULTS = 16
+_LITTLE_RAM = 16  # A machine is short of RAM when less than one part in so many is available.
 
 
 def _page_faults() -> int:
@@ -126,16 +127,17 @@ class Meter:
 class Health:
     """Finds the test that broke its process's GPU context, or ran out of memory."""
 
-    def __init__(self, config: pytest.Config, sees_gpus: bool) -> None:
-        self.is_poisoned = False
+    def __init__(self, config: pytest.Config, gauge: GpuGauge | None) -> None:
+        self.is_poisoned = self.was_short = False
         self.ran_out_of = ""
+        self._gauge = gauge
         self._probe: object = None
         self._hook = config.hook.pytest_muster_device_fault
         # Looking for a driver that is absent searches the disk, and takes a sixth of a quick test.
-        self._driver_fault = cuda.fault if sees_gpus or cuda.has_device_files() else lambda: None
+        self._driver_fault = cuda.fault if gauge or cuda.has_device_files() else lambda: None
 
     def begin_test(self) -> None:
-        self.ran_out_of = ""
+        self.ran_out_of, self.was_short = "", False
         self._probe = torch_cuda.probe() if "torch" in sys.modules else None
 
     def examine(self, call: pytest.CallInfo[Any]) -> None:
@@ -146,8 +148,13 @@ class Health:
             self.is_poisoned |= bool(failures.sticky_error(error))
             if failures.is_out_of_gpu_memory(error):
                 self.ran_out_of = "gpu"
+                self.was_short |= self._gauge is not None and self._gauge.is_any_busy()
             elif failures.is_out_of_ram(error):
                 self.ran_out_of = "ram"
+                total, available = limits.memory()
+                # Code raises MemoryError for reasons of its own, and so does a size that overflows.
+                requested = min(failures.bytes_requested(error), total)
+                self.was_short |= available < max(requested, total // _LITTLE_RAM)
         if self.is_poisoned or call.when == "setup":
             return
         # What a test has put in torch's place may fail on purpose. It is gone after teardown.

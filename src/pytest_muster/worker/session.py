@@ -120,6 +120,8 @@ class NewSession:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         early_config.stash[keys.IN_WORKER] = True
+        if self._worker.spec.backend:
+            early_config.stash[keys.IN_RANK] = True
         xdist.pose_as_worker(early_config, self._worker.spec.workerinputs[self._worker.rank])
         coverage.keep_earlier_data(early_config)
         return (yield)

@@ -132,10 +132,10 @@ class Worker:
         """The block runs the loop's tests."""
         config, spec, connection = session.config, self.spec, self.connection
         own_tree = os.getppid() if spec.ranks == 1 else os.getpid()
-        meter = Meter(GpuGauge(own_tree) if spec.visible_gpus else None)
+        meter = Meter(gauge := GpuGauge(own_tree) if spec.visible_gpus else None)
         imports = ImportRecorder(spec.excluded_modules) if spec.learns else None
         self._reports = ReportBuffer(config, connection)
-        health = Health(config, bool(spec.visible_gpus))
+        health = Health(config, gauge)
         self._loop = Loop(
             session, items, connection, self._reports, meter, health, self._backend, imports,
             self.stale,
