@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import statistics
 import subprocess
 import time
-from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 import psutil
 
+from benchmarks.commands import Watcher
 from benchmarks.harness import Bench, Contender, Figure, ratio
 from benchmarks.suites import Runner, Suite, muster, numbered_tests
 
@@ -24,44 +24,43 @@ def test_{number}():
 """
 
 
-def _timed(suite: Suite, runner: Runner, summary: str, peaks: list[float] | None = None) -> float:
-    def weigh(process: subprocess.Popen[bytes]) -> None:
-        assert peaks is not None
-        peaks.append(0)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                tree = psutil.Process().children(recursive=True)
-                peaks[-1] = max(peaks[-1], sum(p.memory_full_info().pss for p in tree) / 2**20)
-            time.sleep(0.01)
-
-    finished = suite.run(runner, watch=None if peaks is None else weigh)
+def _timed(suite: Suite, runner: Runner, summary: str, watch: Watcher | None = None) -> float:
+    finished = suite.run(runner, watch=watch)
     if not finished.output.rstrip().rpartition("\n")[2].startswith(f"{summary} in "):
         raise finished.failure(f"the run should end with {summary!r}")
     return finished.seconds
 
 
+def _peak_memory(suite: Suite, runner: Runner, summary: str) -> dict[str, float]:
+    """Returns the MiB of the largest process, and of all processes together."""
+    samples: list[list[int]] = []
+
+    def weigh(process: subprocess.Popen[bytes]) -> None:
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                tree = psutil.Process().children(recursive=True)
+                samples.append([each.memory_full_info().pss for each in tree] or [0])
+            time.sleep(0.005)
+
+    _timed(suite, runner, summary, weigh)
+    return {"largest": max(map(max, samples)) / 2**20, "all": max(map(sum, samples)) / 2**20}
+
+
 def output(bench: Bench) -> Iterator[Figure]:
-    """100 tests print 1 MB each. Memory is the peak of all processes, from runs of its own."""
+    """100 tests print 1 MB each. Memory is the peak PSS, sampled in runs of its own."""
     count, suite = bench.scaled(100), Suite(bench.folder, {})
     suite.write({"test_output.py": numbered_tests(_PRINTING_TEST, count)})
-    peaks: defaultdict[str, list[float]] = defaultdict(list)
-
-    def contender(runner: Runner) -> Contender:
-        def measure() -> float:
-            _timed(suite, runner, f"{count} passed", peaks[runner.name])
-            return _timed(suite, runner, f"{count} passed")
-
-        return Contender(runner.name, measure)
-
+    summary = f"{count} passed"
     for option in "--capture=fd", "--capture=no":
         runners = muster().adding(option), Runner("pytest").adding(option)
-        ours, plain = bench.race(*map(contender, runners))
-        yield from (ours, plain, ratio(ours, plain, at_most=1.5))
-        ours, plain = (
-            Figure(f"{each.name}: PSS", statistics.median(peaks[each.name]), "MiB")
-            for each in runners
+        ours, plain = bench.race(
+            *(Contender(each.name, partial(_timed, suite, each, summary)) for each in runners)
         )
         yield from (ours, plain, ratio(ours, plain, at_most=1.5))
+        peaks = {each.name: _peak_memory(suite, each, summary) for each in runners}
+        for kind in "largest", "all":
+            ours, plain = (Figure(f"{name}: {kind}", peaks[name][kind], "MiB") for name in peaks)
+            yield from (ours, plain, ratio(ours, plain, at_most=1.5))
 
 
 def _failing(bench: Bench, modules: int, runner: Runner) -> Contender:

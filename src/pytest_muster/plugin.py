@@ -190,7 +190,7 @@ def pytest_collection_modifyitems(
     marks = (mark.name for item in items for mark in item.own_markers)
     if keys.MARKER_ALIASES not in config.stash and "ranks" not in marks:
         return (yield)
-    from pytest_muster.markers.world_size import keeping_tests_with_ranks
+    from pytest_muster.selection.world_size import keeping_tests_with_ranks
 
     with keeping_tests_with_ranks(config, items):
         return (yield)

@@ -68,12 +68,16 @@ def test_a_merge_of_retries_follows_the_rule(suite, path):
 def test_a_live_run_follows_the_rule(suite):
     suite.write(
         test_it="""
-        def test_skipped():
-            assert not first_time("skipped")
+        def test_passes(): assert not first_time("passes")
+        def test_skips():
+            assert not first_time("skips")
             pytest.skip("the second time")
         """
     )
-    result = suite.run("--muster-retries=1", "--muster-flaky=fail", "--muster-html=page.html")
+    result = suite.run("--muster-retries=1", "--muster-html=page.html")
     assert result.code == 1
-    assert children(suite.root / "junit.xml") == ["test_skipped skipped flakyFailure"]
-    assert statuses(suite.root / "page.html") == {"test_skipped": "flaky"}
+    assert sorted(children(suite.root / "junit.xml")) == [
+        "test_passes flakyFailure",
+        "test_skips failure rerunFailure",
+    ]
+    assert statuses(suite.root / "page.html") == {"test_passes": "flaky", "test_skips": "failed"}
