@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
 import pytest
 
 T = TypeVar("T")
+_OPEN_PORTS = "MUSTER_OPEN_PORTS"
 
 # name: (metavar, help). Values stay text until `read`, so both spellings get the same errors.
 _SINGLE = {
@@ -40,12 +42,14 @@ _REPEATED = {
     "platform": ("NAME", "apply full:NAME/ entries (default: the prefix's stem, the GPU's sm<N>)"),
     "condition": ("KEY=VALUE", "a value for the conditions of a YAML list"),
     "enable": ("MARKER", "run the tests behind this marker from muster_opt_in"),
+    "ray-env": ("NAME", "send this variable to Ray's nodes, even if it looks like a secret"),
 }
 _SWITCHES = {
     "": "run the tests in parallel, under muster's controller",
     "resume": "finish the last unfinished run",
     "hygiene": "seed each test, and restore the global state that it changes",
     "waives-check": "run only the waived tests, and list those that pass again",
+    "open-ports": "allow launchers that cannot be kept from listening on every interface",
 }
 _INI_ONLY = {
     "markers": "what the suite's own markers mean: MARKER: needs(...) or MARKER: ranks",
@@ -106,6 +110,14 @@ def is_set(config: pytest.Config, name: str = "") -> bool:
     return bool(on_command_line(config, name) or _from_ini(config, name))
 
 
+def export_open_ports(config: pytest.Config) -> None:
+    """Ranks start their launcher before they have read any option, so a variable tells them."""
+    if is_set(config, "open-ports") and os.environ.get(_OPEN_PORTS) != "1":
+        patch = pytest.MonkeyPatch()
+        patch.setenv(_OPEN_PORTS, "1")
+        config.add_cleanup(patch.undo)
+
+
 def wants_controller(config: pytest.Config) -> bool:
     """Whether `--muster` is given, or an option that means nothing without it."""
     return any(is_set(config, name) for name in ("", "resume", "html", "ray", "debug"))
@@ -124,7 +136,7 @@ def read_all(config: pytest.Config, name: str, parse: Callable[[str], T]) -> lis
         try:
             values.append(parse(str(text).strip()))
         except ValueError as error:
-            may_hold_password = name == "history" or "://" in str(text)
+            may_hold_password = name in ("history", "ray-env") or "://" in str(text)
             shown = "..." if may_hold_password else text
             raise pytest.UsageError(f"{source}={shown}: {error}") from None
     return values

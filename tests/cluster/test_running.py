@@ -291,3 +291,52 @@ def test_the_end_of_the_controller_leaves_the_cluster_clean(suite, number):
     suite.wait_for("running")
     process.send_signal(number)
     assert suite.finish(process).code == (2 if number == signal.SIGINT else -number)
+
+
+def test_secrets_stay_behind_and_reading_one_is_an_error(suite):
+    suite.env |= {"HUB_TOKEN": "hush-hush-1", "DB": "pg://me:hush-hush-2@db", "SENT_KEY": "given"}
+    suite.env["MUSTER_COPY"] = "also hush-hush-1"
+    suite.write(
+        test_it="""
+        import contextlib, pathlib
+
+        def test_nothing_has_arrived():
+            assert os.environ["SENT_KEY"] == "given"
+            secret = "-".join(["hush"] * 2)
+            assert secret not in repr(dict(os.environ))
+            folder = pathlib.Path(os.environ["MUSTER_FOLDER"])
+            for file in folder / "spec", folder.parent / "invocation":
+                assert secret.encode() not in file.read_bytes()
+
+        def test_replaces(monkeypatch):
+            monkeypatch.setenv("HUB_TOKEN", "fake")
+            assert os.environ["HUB_TOKEN"] == "fake"
+
+        def test_catches():
+            with contextlib.suppress(BaseException):
+                os.getenv("HUB_TOKEN")
+
+        @pytest.mark.xfail
+        def test_asks(): assert "DB" in os.environ
+        """
+    )
+    result = suite.pytest("--muster-ray-env=SENT_KEY", "--muster-workers=1")
+    assert result.summary == "2 failed, 2 passed"
+    assert "--muster-ray-env=HUB_TOKEN" in result.output
+    assert "--muster-ray-env=DB" in result.output
+
+
+def test_reading_a_secret_at_import_fails_the_run(suite):
+    suite.env["HUB_TOKEN"] = "hush-hush-1"
+    suite.write(
+        conftest="""
+        try:
+            os.environ.get("HUB_TOKEN")
+        except Exception:
+            pass
+        """,
+        test_it="def test_it(): pass",
+    )
+    result = suite.pytest("--muster-workers=1")
+    assert "passed" not in result.summary
+    assert "--muster-ray-env=HUB_TOKEN" in result.output

@@ -89,6 +89,31 @@ def test_torchrun_passes(suite, muster_launch):
 
 
 @needs("torch")
+def test_torchruns_store_is_on_loopback(muster_launch):
+    assert muster_launch("--ranks=2", "--launcher=torchrun", "train.py")["codes"] == [0, 0]
+    assert "store at 127.0.0.1\n" in muster_launch.log(0)
+
+
+@needs("mpi4py")
+def test_mpiexec_opens_no_port_however_many_variables_there_are(suite, muster_launch):
+    skip_unless_confined()
+    suite.env |= {f"FILLER{n}": "x" for n in range(300)}
+    deed = "assert sum(name.startswith('FILLER') for name in os.environ) == 300"
+    assert muster_launch("--ranks=2", "--launcher=mpiexec", "by_mpi.py", deed)["codes"] == [0, 0]
+    assert set(suite.notes("listens")) <= {("127.0.0.1",)}
+
+
+def test_a_launcher_that_opens_ports_must_be_allowed(suite, muster_launch):
+    skip_unless_confined()
+    muster_launch.prelude = (
+        "from pytest_muster.frameworks.backends import mpi; mpi.find_mpiexec = lambda: '/bin/false'"
+    )
+    assert "--open-ports" in muster_launch.refusal("--launcher=mpiexec", "by_mpi.py")
+    allowed = muster_launch("--launcher=mpiexec", "--open-ports", "by_mpi.py")
+    assert allowed["failure"].startswith("mpiexec exited with status 1")
+
+
+@needs("torch")
 def test_two_machines_meet(suite, muster_launch, gpus):
     skip_unless_confined()  # or the fixed port may be taken
     suite.file("mapping.json", json.dumps(mapping({1: 0}, {0: 1})))
@@ -124,7 +149,7 @@ def test_mpiexec(suite, muster_launch, deed, words):
 
 
 @needs("paddle")  # from paddlepaddle, which is too large for the `dev` extra
-@pytest.mark.parametrize("options", [(), ("--launcher=paddle.distributed.launch",)])
+@pytest.mark.parametrize("options", [(), ("--launcher=paddle.distributed.launch", "--open-ports")])
 def test_paddle(muster_launch, options):
     assert muster_launch("--ranks=2", *options, "by_paddle.py")["codes"] == [0, 0]
     assert "rank 1 sum 3.0" in muster_launch.log(1)

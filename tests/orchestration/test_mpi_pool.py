@@ -4,6 +4,7 @@ import pytest
 
 from support.frozen_clock import FREEZE_CLOCK
 from support.network import confine, keep_few_variables
+from support.suite import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -287,3 +288,36 @@ def test_nothing_outlives_a_killed_run(suite, arguments):
     process.kill()
     suite.finish(process)
     assert suite.kill_survivors() == []
+
+
+@pytest.mark.parametrize("victim", ["os.getpid()", "int(os.environ['MUSTER_CONTROLLER'])"])
+def test_a_killed_pool_leaves_no_file_and_takes_any_number_of_variables(suite, victim):
+    suite.env |= {f"FILLER{n}": "x" for n in range(300)}
+    suite.file("pid.py", "import os; os.environ.setdefault('MUSTER_CONTROLLER', str(os.getpid()))")
+    suite.write(
+        conftest="import pid",
+        test_pool=f"""
+        import psutil, signal
+
+        def look(_):
+            for each in psutil.Process().memory_maps():
+                if each.path.startswith("/dev/shm/"):
+                    note("file", each.path)
+            return sum(name.startswith("FILLER") for name in os.environ)
+
+        @pytest.mark.mpi_pool(2)
+        def test_dies(mpi_pool_executor):
+            assert list(mpi_pool_executor.map(look, range(2))) == [300, 300]
+            for each in psutil.Process().children(recursive=True):
+                assert "hydra" not in each.name()
+            note("file", psutil.Process().children()[0].cmdline()[-1])
+            touch("looked")
+            os.kill({victim}, signal.SIGKILL)
+            stuck_in_c()
+        """,
+    )
+    suite.finish(suite.start("--muster", "--muster-workers=2"))
+    assert (suite.root / "looked").exists()
+    files = [path for (path,) in suite.notes("file")]
+    assert any("muster-" in path for path in files)
+    assert wait_until(lambda: not any(map(os.path.exists, files)) and not suite.processes())

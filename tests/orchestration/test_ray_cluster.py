@@ -1,4 +1,5 @@
 import importlib.util
+import os
 
 import pytest
 
@@ -190,3 +191,19 @@ def test_a_cluster_that_cannot_start_says_why(suite):
     text = suite.pytest().text("test_uses")
     assert "Ray did not start: it exited with status 1" in text
     assert "ModuleNotFoundError" in text
+
+
+def test_the_cluster_of_a_killed_worker_leaves_no_folder(suite):
+    suite.write(
+        test_ray="""
+        import psutil, signal
+
+        def test_dies(ray_cluster):
+            note("folder", psutil.Process().children()[0].cmdline()[-1])
+            os.kill(os.getpid(), signal.SIGKILL)
+        """
+    )
+    assert suite.run().summary == "1 failed"
+    [(folder,)] = suite.notes("folder")
+    assert "muster-" in folder
+    assert not os.path.exists(folder)

@@ -209,6 +209,25 @@ def test_tests_can_make_and_destroy_their_own_groups_in_one_gang(suite):
     assert len(set(suite.notes())) == 2
 
 
+def test_the_store_is_on_loopback_when_a_test_is_the_first_to_import_torch(suite):
+    suite.write(
+        test_it="""
+        import psutil
+
+        @pytest.mark.ranks(2, backend="env")
+        @pytest.mark.parametrize("number", range(2))
+        def test_it(number):
+            import torch.distributed as dist
+            dist.init_process_group("gloo")
+            own = psutil.Process().net_connections()
+            assert {each.laddr.ip for each in own if each.status == "LISTEN"} == {"127.0.0.1"}
+            dist.barrier()
+            dist.destroy_process_group()
+    """
+    )
+    assert suite.run("--muster-timeout=120").summary == "2 passed"
+
+
 def test_torch_is_imported_for_a_suite_that_has_not(suite):
     suite.write(
         test_it="""

@@ -17,6 +17,7 @@ from pytest_muster.cli.common import (
     show_json,
     write_out,
 )
+from pytest_muster.frameworks.open_ports import OPEN_PORTS
 from pytest_muster.tools.launch import runner
 from pytest_muster.tools.launch.request import LAUNCHERS, PLAN, RING, LaunchError, LaunchRequest
 from pytest_muster.tools.launch.results import LaunchResult
@@ -37,10 +38,9 @@ def main(arguments: list[str]) -> int:
         program.insert(0, "-m")
     options["auto_map"] |= by_paddle
     options["traffic"] = options["traffic"] or (PLAN if by_paddle else RING)
+    env = os.environ | ({OPEN_PORTS: "1"} if options.pop("open_ports") else {})
     try:
-        request = LaunchRequest(
-            program, cwd=Path.cwd(), project=Path.cwd(), env=os.environ, **options
-        )
+        request = LaunchRequest(program, cwd=Path.cwd(), project=Path.cwd(), env=env, **options)
         result = runner.run(request, None if as_json else write_out)
     except (LaunchError, FileError) as error:
         raise CommandError(str(error)) from None
@@ -84,6 +84,7 @@ def _parser() -> Parser:
     add("--max-restarts", metavar="N", type=int, default=0, help="of all ranks, after a failure")
     add("--coverage", action="store_true", help="add every rank's coverage to .coverage")
     add("--launcher", choices=LAUNCHERS, help="start the ranks through this one")
+    add("--open-ports", action="store_true", help="allow a launcher to listen on every interface")
     add("--json", action="store_true", help="print the result, and not the first rank's output")
     add("-m", dest="module", action="store_true", help="SCRIPT is the name of a module")
     add("program", metavar="SCRIPT [ARGS]", nargs=argparse.REMAINDER)

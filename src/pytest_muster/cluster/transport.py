@@ -10,8 +10,8 @@ import selectors
 import shutil
 import socket
 import uuid
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ import pytest
 from pytest_muster import keys
 from pytest_muster.cluster import ray_protocol
 from pytest_muster.cluster.messages import Coverage, EventBatch, Failed, FromNode, Input, NodeConfig
-from pytest_muster.cluster.tree import other_names, own_import_path, working_tree
+from pytest_muster.cluster.secrets import Secrets
+from pytest_muster.cluster.tree import other_names, own_import_path, portable, working_tree
 from pytest_muster.compat import coverage, snapshots
 from pytest_muster.config.settings import ClusterSettings, Settings
 from pytest_muster.frameworks import ray_head
@@ -65,6 +66,8 @@ class RayTransport:
         self._config = config
         self._settings = cluster = settings.cluster
         self._say = say
+        shell = config.stash[keys.INITIAL_STATE].environment
+        self._secrets = Secrets(shell, cluster.sent_variables)
         self._tree = working_tree(config.rootpath, config.invocation_params.dir)
         self._node_config: Callable[[ray_protocol.NodeOffer], NodeConfig] | None = None
         self._links: list[_Link] = []
@@ -72,7 +75,9 @@ class RayTransport:
         self._is_scanned = False
         self._gpus = 0  # of the whole cluster
         self._relay: Service | None = Service(
-            "Ray", python.command("pytest_muster.cluster.relay", "main"), _switches(cluster)
+            "Ray",
+            python.command("pytest_muster.cluster.relay", "main"),
+            _switches(cluster, self._secrets),
         )
         shipped = None if cluster.is_shared else str(self._tree)
         wanted = ray_protocol.NodeRequest(
@@ -96,8 +101,10 @@ class RayTransport:
         folder, invocation = _for_nodes(config, self._tree, invocation)
         aliases = other_names(self._tree, config.invocation_params.dir, origin.environment)
         inputs = list(_inputs(config))
+        variables, libraries = self._to_send(origin.environment), self._secrets.imports(libraries)
+        invocation = invocation._replace(environment=self._to_send(invocation.environment))
         self._node_config = lambda offer: NodeConfig(
-            offer, str(self._tree), aliases, str(folder), origin.environment,
+            offer, str(self._tree), aliases, str(folder), variables,
             own_import_path(origin.path), invocation, inputs, libraries, hash_seed,
         )  # fmt: skip
         errors = self._wait(_TO_ASSEMBLE, lambda: self._is_scanned)
@@ -117,6 +124,10 @@ class RayTransport:
                 "a test that needs them is unmet"
             )
 
+    def _to_send(self, variables: Mapping[str, str]) -> dict[str, str]:
+        named = ["PYTHONPATH", *self._settings.sent_variables]
+        return self._secrets.mask(portable(variables, named))
+
     def _wait(self, seconds: float, is_done: Callable[[], bool]) -> list[str]:
         errors, deadline = [], monotonic() + seconds
         while monotonic() < deadline:
@@ -134,6 +145,9 @@ class RayTransport:
         return errors
 
     def send(self, node: int, gang: int, command: messages.NodeCommand) -> None:
+        if isinstance(command, messages.StartRanks):
+            spec = replace(command.spec, environment=self._secrets.mask(command.spec.environment))
+            command = messages.StartRanks(self._secrets.recipe(command.recipe), spec)
         if link := self._link_to.get(node):
             link.channel.try_send((gang, command))
 
@@ -243,10 +257,11 @@ class RayTransport:
                 shutil.rmtree(self.shared_temp, ignore_errors=True)
 
 
-def _switches(cluster: ClusterSettings) -> dict[str, str]:
+def _switches(cluster: ClusterSettings, secrets: Secrets) -> dict[str, str]:
     if cluster.address == "local":
         others = ray_head.OF_OTHER_CLUSTERS
-        return {k: v for k, v in os.environ.items() if k not in others} | ray_head.switches()
+        inherited = os.environ | secrets.mask(portable(os.environ))  # The node gets these.
+        return {k: v for k, v in inherited.items() if k not in others} | ray_head.switches()
     on_loopback = cluster.address.startswith(("127.", "localhost:", "[::1]:"))
     return ray_head.QUIET | (ray_head.ON_LOOPBACK if on_loopback else {}) | dict(os.environ)
 

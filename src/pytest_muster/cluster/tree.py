@@ -30,8 +30,8 @@ _OF_THE_ACTOR = (
 T = TypeVar("T")
 
 
-def portable(variables: dict[str, str]) -> dict[str, str]:
-    return {name: variables[name] for name in variables if not _OF_A_MACHINE.fullmatch(name)}
+def portable(variables: Mapping[str, str], named: Sequence[str] = ()) -> dict[str, str]:
+    return {n: v for n, v in variables.items() if n in named or not _OF_A_MACHINE.fullmatch(n)}
 
 
 def own_import_path(path: list[str]) -> list[str]:
@@ -90,8 +90,9 @@ class RemoteTree:
         variables = origin.environment
         for name in _OF_THE_ACTOR:
             variables.pop(name, None)
-        variables |= self.to_node(portable(node_config.environment)) | {"PWD": str(self.folder)}
-        theirs = self.to_node(node_config.environment.get("PYTHONPATH", "")).split(os.pathsep)
+        sent = dict(self.to_node(node_config.environment))
+        theirs = sent.pop("PYTHONPATH", "").split(os.pathsep)
+        variables |= sent | {"PWD": str(self.folder)}
         ours = filter(is_the_nodes, variables.pop("PYTHONPATH", "").split(os.pathsep))
         if entries := dict.fromkeys(filter(None, [*theirs, *ours])):
             variables["PYTHONPATH"] = os.pathsep.join(entries)

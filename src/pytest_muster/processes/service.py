@@ -12,9 +12,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from pytest_muster.processes import output, tree
+from pytest_muster.processes import leftovers, output, tree
 from pytest_muster.processes.channel import adopt
 from pytest_muster.processes.child import Child
+from pytest_muster.processes.supervisor import PARENT_FOLDER
 
 _SECONDS_TO_START = 300
 _LONGEST_TEMP = 24  # Ray adds 80 bytes to this path for its sockets, and the limit is 107.
@@ -40,7 +41,9 @@ class Service(Child):
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._name = name
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP
-        folder = tempfile.mkdtemp(prefix="muster-", dir=None if is_short else "/tmp")
+        folder = tempfile.mkdtemp(prefix=leftovers.PREFIX, dir=None if is_short else "/tmp")
+        if gang_folder := os.environ.get(PARENT_FOLDER):  # Our reaper is killed with the gang.
+            leftovers.note(folder, gang_folder)
         self._resources = resources = contextlib.ExitStack()
         self._listener = resources.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(f"{folder}/listener")

@@ -19,7 +19,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from pytest_muster.frameworks import mpi_segments
+from pytest_muster.frameworks import open_ports
 from pytest_muster.frameworks.backends.base import (
     LOOPBACK,
     LOOPBACK_INTERFACE,
@@ -27,10 +27,11 @@ from pytest_muster.frameworks.backends.base import (
     RankContext,
     SyncState,
 )
-from pytest_muster.processes import python
+from pytest_muster.processes import mpi_segments, python
 from pytest_muster.processes.channel import Channel, adopt
 
 _JOB_VARIABLES = ("PMI_", "PMIX_", "OMPI_", "PRTE_", "HYDRA_", "HYDI_", "MPI_", "MPIR_", "I_MPI_")
+_NEEDED_AT_START = (*_JOB_VARIABLES, "PATH", "HOME", "TMPDIR", "LD_", "PYTHON")
 _INHERITED_JOB = re.compile(r"PMIX?_(?!MCA)|OMPI_(COMM|UNIVERSE|APP)_|HYDI_")
 _DEFAULTS = {
     # Open MPI refuses root, and more ranks than cores.
@@ -65,8 +66,18 @@ def find_mpiexec() -> str | None:
 def find_local_mpiexec(environment: Mapping[str, str]) -> str:
     # MPICH's usual launcher listens on every interface. The one for a single host opens no port.
     usual = str(find_mpiexec())
-    fits = len(environment) <= _MOST_GFORKER_VARIABLES
-    return (fits and shutil.which(f"{usual}.gforker")) or usual
+    if local := shutil.which(f"{usual}.gforker"):
+        return local
+    remedy = "install MPICH's mpiexec.gforker beside it (pip install mpich), or "
+    open_ports.check(usual, environment, remedy)
+    return usual
+
+
+def split_environment(environment: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the variables that the launcher has room for, and those that must go past it."""
+    first = (*_NEEDED_AT_START, "FI_", "UCX_", "MPICH_", "OMP_", "LC_", "LANG")
+    items = sorted(environment.items(), key=lambda item: not item[0].startswith(first))
+    return dict(items[:_MOST_GFORKER_VARIABLES]), dict(items[_MOST_GFORKER_VARIABLES:])
 
 
 def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
@@ -109,9 +120,17 @@ class Mpi(Backend):
 
     def _launch(self) -> subprocess.Popen[bytes]:
         proxy = python.script(__name__, "run_proxy")
-        needed = (*_JOB_VARIABLES, "PATH", "HOME", "TMPDIR", "LD_", "PYTHON")
-        env = {name: value for name, value in os.environ.items() if name.startswith(needed)}
-        command = [find_local_mpiexec(env), "-n", str(self.place.size), sys.executable, "-c", proxy]
+        env = {
+            name: value for name, value in os.environ.items() if name.startswith(_NEEDED_AT_START)
+        }
+        command = [
+            find_local_mpiexec(os.environ),
+            "-n",
+            str(self.place.size),
+            sys.executable,
+            "-c",
+            proxy,
+        ]
         with self._log.open("wb") as log:
             self._launcher = subprocess.Popen(
                 command, env=env, cwd=self.place.folder, stdin=subprocess.DEVNULL, stdout=log,

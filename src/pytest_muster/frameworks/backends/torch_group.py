@@ -6,6 +6,7 @@ import _thread
 import functools
 import os
 import pickle
+import runpy
 import select
 import socket
 import sys
@@ -14,7 +15,7 @@ from time import sleep  # A test may replace `time.sleep`.
 from types import FrameType
 from typing import Any
 
-from pytest_muster.frameworks.backends.base import Backend, RankContext, SyncState
+from pytest_muster.frameworks.backends.base import LOOPBACK, Backend, RankContext, SyncState
 
 _IDLE_CHECKS = 10
 
@@ -36,18 +37,36 @@ def serve_store(listener: socket.SocketType) -> Any:
     )
 
 
+def torchrun(port: str, *arguments: str) -> None:
+    """Run torchrun. It shares a server that its process has on that port, and so opens none."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((LOOPBACK, int(port)), backlog=socket.SOMAXCONN)
+    _store = TCPStore(
+        LOOPBACK, int(port), is_master=True, wait_for_workers=False, multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )  # fmt: skip
+    sys.argv[1:] = arguments
+    runpy.run_module("torch.distributed.run", run_name="__main__", alter_sys=True)
+
+
 class _Torch(Backend):
     def __init__(self, place: RankContext) -> None:
         super().__init__(place)
         self._group: Any = None
         self._store: Any = None
+        self._is_serving = False
 
     def _start_store_thread(self) -> None:
+        self._listen()
+        self.place.gather(None)
+
+    def _listen(self) -> None:
+        self._is_serving = True
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         if self._socket:
             self._socket.listen(self.place.size * 4)
             _thread.start_new_thread(self._serve_store, (self._socket,))
-        self.place.gather(None)
 
     def _serve_store(self, listener: socket.socket) -> None:
         self._store = serve_store(listener)
@@ -88,11 +107,21 @@ def _becomes_idle() -> bool:
 class EnvOnly(_Torch):
     """Provides only `env://`, for code that makes its own group."""
 
+    def join(self) -> None:
+        if "torch.distributed" not in sys.modules:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """Serve the store once a test imports torch, which would otherwise open its own."""
+        if name in ("torch", "torch.distributed") and not self._is_serving:
+            self._listen()
+
     def begin_test(self) -> None:
         if self._group is not None or "torch.distributed" not in sys.modules:
             return
         store_was_used = self._socket is not None and self._socket.fileno() == -1
-        if os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True":
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        if not self._is_serving:
             self._start_store_thread()
         elif self.place.gather(store_was_used)[0]:
             # A new group would find the keys of the destroyed one.

@@ -9,11 +9,10 @@ import socket
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from pytest_muster.frameworks import mpi_segments
 from pytest_muster.frameworks.failures import looks_secondary
 from pytest_muster.machine.gpus import Driver, GpuError
 from pytest_muster.machine.usage import gpu_share, proportional_ram, ram
-from pytest_muster.processes import tree
+from pytest_muster.processes import mpi_segments, tree
 from pytest_muster.processes.output import Follower
 from pytest_muster.processes.reaper import Exited
 from pytest_muster.processes.supervisor import GangProcesses, Gone, Supervisor

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_muster.frameworks.backends import mpi
+from pytest_muster.frameworks import open_ports
+from pytest_muster.frameworks.backends import mpi, torch_group
 from pytest_muster.frameworks.backends.base import LOOPBACK
 from pytest_muster.processes import python
 from pytest_muster.tools.launch import rank_exec
@@ -22,6 +23,16 @@ def check_installed(launcher: str) -> None:
     package = "torch" if launcher == "torchrun" else "paddle"
     if not (mpi.find_mpiexec() if launcher == "mpiexec" else importlib.util.find_spec(package)):
         raise LaunchError(f"the launcher {launcher} is not installed")
+
+
+def check_ports(launcher: str, env: Mapping[str, str]) -> None:
+    try:
+        if launcher == "mpiexec":
+            mpi.find_local_mpiexec(env)
+        elif launcher != "torchrun":
+            open_ports.check(launcher, env, "leave out the launcher, or ")
+    except open_ports.OpenPortError as error:
+        raise LaunchError(str(error)) from None
 
 
 def command(
@@ -38,13 +49,14 @@ def command(
         start = [mpi.find_local_mpiexec(env), "-n", count, sys.executable]
         # Scripts pick their GPU by these variables, which only MPICH's usual launcher sets.
         env["MPI_LOCALNRANKS"] = count
-        ranks = [rank._replace(env={"MPI_LOCALRANKID": str(rank.number)}) for rank in ranks]
+        env, rest = mpi.split_environment(env)
+        ranks = [rank._replace(env=rest | {"MPI_LOCALRANKID": str(rank.number)}) for rank in ranks]
         if importlib.util.find_spec("mpi4py"):
             # Without `-m mpi4py`, a failed rank waits in MPI_Finalize for ranks that wait for it.
             ranks = [rank._replace(program=["-m", "mpi4py", *rank.program]) for rank in ranks]
     elif request.launcher == "torchrun":
         start = [
-            sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}",
+            *python.command(torch_group.__name__, "torchrun", port), f"--nproc-per-node={count}",
             f"--master-addr={LOOPBACK}", f"--master-port={port}", f"--log-dir={folder}",
         ]  # fmt: skip
     else:

@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from pytest_muster.frameworks import mpi_segments
 from pytest_muster.frameworks.backends.torch_group import serve_store
-from pytest_muster.processes import template, tree
+from pytest_muster.processes import mpi_segments, template, tree
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.output import redirect
 from pytest_muster.tools.launch.inside import sitecustomize

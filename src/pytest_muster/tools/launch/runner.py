@@ -30,6 +30,7 @@ def run(request: LaunchRequest, echo: Callable[[bytes], None] | None = None) -> 
     """`echo` is given the first local rank's output as it comes."""
     if request.launcher:
         launchers.check_installed(request.launcher)
+        launchers.check_ports(request.launcher, request.env)
     with ExitStack() as stack:
         if driver := _open_driver(request):
             stack.callback(driver.close)

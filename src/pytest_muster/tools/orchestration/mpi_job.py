@@ -18,7 +18,11 @@ from typing import Any
 import psutil
 
 from pytest_muster.frameworks import threads
-from pytest_muster.frameworks.backends.mpi import find_local_mpiexec, job_environment
+from pytest_muster.frameworks.backends.mpi import (
+    find_local_mpiexec,
+    job_environment,
+    split_environment,
+)
 from pytest_muster.processes import python
 from pytest_muster.processes.service import Service
 from pytest_muster.tools.orchestration.mpi_relay import Locations, PoolSettings, TaskOutcome
@@ -50,15 +54,15 @@ class MpiJob:
         # A future is neither waiting nor running while its result is being set.
         self._unfinished: set[Future[Any]] = set()
         self.is_stopped = self.has_lost_a_worker = False
-        environment = _environment(size)
+        environment, rest = split_environment(_environment(size))
         command = [
-            find_local_mpiexec(environment),
+            find_local_mpiexec(os.environ),
             "-n",
             "1",
             *python.command("pytest_muster.tools.orchestration.mpi_relay", "main"),
         ]
         self.service = Service("the MPI pool", command, environment)
-        settings = PoolSettings(size, sys.path, _locate(modules))
+        settings = PoolSettings(size, sys.path, _locate(modules), rest)
         self._pids, segments = self.service.handshake(settings)
         for segment in segments:
             self.service.remove_at_end(segment)

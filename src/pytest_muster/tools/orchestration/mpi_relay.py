@@ -16,7 +16,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from typing import Any, NamedTuple
 
-from pytest_muster.frameworks import mpi_segments
+from pytest_muster.processes import mpi_segments
 from pytest_muster.processes.output import redirect
 from pytest_muster.processes.service import call_owner
 
@@ -28,6 +28,7 @@ class PoolSettings(NamedTuple):
     size: int
     path: list[str]
     locations: Locations
+    variables: dict[str, str]  # The launcher had no room for these.
 
 
 class TaskOutcome(NamedTuple):
@@ -79,6 +80,7 @@ class _SuiteFinder:
 
 
 def _prepare(settings: PoolSettings, folder: str) -> None:
+    os.environ.update(settings.variables)
     # Output bypasses mpiexec, which may forward it after the task's result or the worker's death.
     for stream in 1, 2:
         redirect(stream, f"{folder}/output")

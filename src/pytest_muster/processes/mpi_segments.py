@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import re
 from pathlib import Path
@@ -16,8 +17,10 @@ def of_process(pid: int) -> set[str]:
     return set(map(os.fsdecode, re.findall(rb"/dev/shm/mpich_shm_\w+", maps)))
 
 
-def unlink(pid: int) -> None:
+def unlink(*pids: int) -> None:
     """Call this once all processes have attached the segments. A kill loses their names."""
-    for path in of_process(pid):
+    if not glob.glob("/dev/shm/mpich_shm_*"):  # This is much quicker than reading the maps.
+        return
+    for path in {path for pid in pids for path in of_process(pid)}:
         with contextlib.suppress(OSError):
             os.unlink(path)
