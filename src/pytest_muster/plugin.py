@@ -91,6 +91,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    options.export_open_ports(config)
     plugins = config.pluginmanager
     plugins.register(fixtures)
     if not _is_served(config):

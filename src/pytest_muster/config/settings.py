@@ -31,6 +31,7 @@ class ClusterSettings:
     is_shared: bool  # Every node sees the working tree, at the same path.
     wait: float
     most_slots: int | None  # on each node
+    sent_variables: tuple[str, ...] = ()  # These go to the nodes even if they are secrets.
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class Settings:
                 )
             is_shared = choice("ray-tree", "shipped", "shared") == "shared"
             wait = options.read(config, "ray-wait", _parse_wait, 60.0)
-            cluster = ClusterSettings(address, is_shared, wait, slots)
+            sent = tuple(options.read_all(config, "ray-env", _parse_variable))
+            cluster = ClusterSettings(address, is_shared, wait, slots, sent)
 
         return cls(
             cores=cores,
@@ -143,6 +145,12 @@ def _parse_address(text: str) -> str:
     found = re.fullmatch(r"auto|local|(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", text)
     if not found or int(found[1] or 0) > 65535:
         raise ValueError("expected HOST:PORT, auto or local")
+    return text
+
+
+def _parse_variable(text: str) -> str:
+    if not re.fullmatch(r"[^=\s,]+", text):
+        raise ValueError("expected the name of one variable, without a value")
     return text
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from pytest_muster.processes import tree
+from pytest_muster.processes import leftovers, tree
 from pytest_muster.processes.channel import Channel, adopt
 
 # A reaper survives these signals, whoever sends them. It ends when its channel closes.
@@ -108,4 +108,5 @@ def start_ranks(folder: str, descriptors: Sequence[int]) -> Forked:
     except BaseException:
         os.write(2, traceback.format_exc().encode(errors="replace"))
     tree.kill_descendants()
+    leftovers.remove(folder)
     os._exit(0)

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_muster.processes import template, tree
+from pytest_muster.processes import leftovers, mpi_segments, template, tree
 from pytest_muster.processes.channel import Channel, WorkQueue, socket_pair
 from pytest_muster.processes.output import redirect
 from pytest_muster.processes.reaper import Exited, Spawned
@@ -59,7 +59,9 @@ class Template:
         """Kill a template that hangs or is not needed, with every process below it."""
         self.trouble()
         if self.pid and not self.channel.ended:
-            for pid in self.pid, *tree.descendants(self.pid):
+            below = tree.descendants(self.pid)
+            mpi_segments.unlink(*below)
+            for pid in self.pid, *below:
                 tree.send_signal(pid, signal.SIGKILL)
 
 
@@ -236,6 +238,7 @@ class Supervisor:
                 os.waitpid(pid, 0)
         self._templates, self._interpreters, self._forked = [], [], []
         if self.has_folder:
+            leftovers.remove(self.folder)
             shutil.rmtree(self.folder, ignore_errors=True)
 
 

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pytest_muster.processes import reaper, tree
+from pytest_muster.processes import leftovers, reaper, tree
 from pytest_muster.processes.channel import Channel, adopt
 
 
@@ -57,6 +57,7 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
             request, descriptors = channel.receive()
         except EOFError:
             tree.kill_descendants()
+            leftovers.remove(folder)
             shutil.rmtree(folder, ignore_errors=True)
             break
         match request if fit else None:

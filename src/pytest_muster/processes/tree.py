@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from pytest_muster.processes import mpi_segments
 from pytest_muster.util.clock import monotonic
 
 _SECONDS_TO_DIE = 10.0
@@ -100,6 +101,7 @@ def kill_descendants(*, after: float = 0) -> None:
     # The wait has a limit, because a process that is stuck in a driver call does not die.
     while (alive := descendants(os.getpid())) and monotonic() < kill_at + _SECONDS_TO_DIE:
         if monotonic() >= kill_at:
+            mpi_segments.unlink(*alive)
             for pid in alive:
                 send_signal(pid, signal.SIGKILL)
         time.sleep(0.002)

@@ -19,7 +19,7 @@ from pytest_muster.processes.output import redirect
 from pytest_muster.processes.reaper import Forked
 from pytest_muster.processes.supervisor import PARENT_FOLDER
 from pytest_muster.protocol.spec import OutputFiles, WorkerSpec
-from pytest_muster.startup import environment, insulation, lifecycle, serving
+from pytest_muster.startup import environment, insulation, lifecycle, serving, withheld
 from pytest_muster.startup.preloading import Preloader
 from pytest_muster.worker.connection import Connection
 from pytest_muster.worker.session import NewSession, continue_inherited
@@ -28,6 +28,7 @@ from pytest_muster.worker.worker import Worker
 
 def serve(run_folder: str, channel: str) -> NoReturn:
     """The main function of a template that is a new interpreter."""
+    withheld.guard()
     _serve(Channel(adopt(int(channel))), Path(run_folder), Preloader())
 
 
@@ -57,6 +58,7 @@ def serve_session(
 
 
 def run_spawned(folder: str, *numbers: str) -> NoReturn:
+    withheld.guard()
     insulation.insulate()
     forked = Forked(folder, *map(int, numbers))
     NewSession(_worker(forked, WorkerSpec.read(Path(folder)), Preloader())).run()

@@ -20,6 +20,7 @@ from pytest_muster.protocol.messages import Loading, OtherTests, StaleModules
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.startup import lifecycle
 from pytest_muster.startup.imports import ImportLog
+from pytest_muster.startup.withheld import WithheldReads
 from pytest_muster.worker import matching
 from pytest_muster.worker.worker import Worker
 
@@ -80,8 +81,9 @@ class NewSession:
         tolerant = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
         given = invocation.arguments
         at = given.index("--") if "--" in given else len(given)  # It goes last, after `-W error`.
+        ours = [self, WithheldReads()] if invocation.must_match else [self]
         try:
-            status = int(pytest.main([*given[:at], *tolerant, *given[at:]], plugins=[self]))
+            status = int(pytest.main([*given[:at], *tolerant, *given[at:]], plugins=ours))
         except (Exception, SystemExit) as error:
             status = self._status_after(error)
         self._end(status)
