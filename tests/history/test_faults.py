@@ -67,19 +67,49 @@ def make_garbled(path):
     [
         (make_newer, "newer pytest-muster"),
         (make_foreign, "another program"),
-        (make_truncated, "malformed"),
-        (make_garbled, "malformed"),
         (lambda path: path.write_text("notes\n" * 999), "not a database"),
         (lambda path: path.write_text("x"), "not a database"),
     ],
 )
-def test_an_unusable_file_is_one_warning_and_is_left_alone(path, spoil, reason):
+def test_an_unusable_file_is_one_warning_and_is_left_alone(tmp_path, spoil, reason):
+    path = tmp_path / "notes.txt"
     spoil(path)
     before = path.read_bytes()
     (warning,), _ = use_fully(path)
     assert reason in warning
     assert str(path) in warning
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "spoil", [make_truncated, make_garbled, lambda path: path.write_bytes(bytes(5000))]
+)
+def test_a_corrupt_file_is_kept_and_the_history_starts_anew(tmp_path, spoil):
+    path = tmp_path / "history.sqlite3"
+    spoil(path)
+    before = path.read_bytes()
+    (warning,), _ = use_fully(path)
+    (kept,) = tmp_path.glob("*.corrupt-*[0-9]")
+    assert (str(kept) in warning, kept.read_bytes()) == (True, before)
+    assert [run.attempts for run in stored_runs(path)] == [[passed("new")]]
+
+
+def test_damage_during_a_run_loses_none_of_it(tmp_path):
+    path = tmp_path / "history.sqlite3"
+    history = History(path, print)
+    begin(history, ["a", "b"], tmp_path)
+    history.record(passed("a"))
+    history.flush(wait=True)
+    path.write_text("x")
+    history.record(passed("b"))
+    history.end_run(0, True)
+    (run,) = stored_runs(path)
+    assert (run.finished, run.attempts) == (True, [passed("a"), passed("b")])
+
+
+def test_commits_wait_for_the_disk(path):
+    with recorder.transaction(path, write=True) as db:
+        assert db.execute("PRAGMA synchronous").fetchone() == (2,)
 
 
 @pytest.mark.parametrize(

@@ -112,13 +112,22 @@ def test_commit_and_labels_are_stored_but_no_secret(tmp_path, monkeypatch):
 
 
 def test_secrets_among_the_arguments_are_hidden(path):
-    harmless = ["--max-tokens=5", "--tokenizer", "gpt2", "--use-token", ".", "t.py::t[--token=a]"]
+    harmless = ["--maxfail=5", "-k", "gpt2", "-xq", "-rA", "--use-token", ".", "t.py::t[--token=a]"]
     secret = ["--hf-token=%s", "--password", "%s", "--api_key=%s b", "-o", "db_password=%s"]
     secret += ["--override-ini=secret=%s", "http://localhost/?access_token=%s"]
+    secret += ["--login=%s", "--pair", "%s", "%s", "-H%s", "-H", "%s b", "-odsn=%s", "-qo", "a=%s"]
     given = [argument.replace("%s", "hunter2") for argument in secret]
     record_run(path, passed("t"), arguments=harmless + given)
     hidden = [argument.removesuffix(" b").replace("%s", "***") for argument in secret]
     assert stored_runs(path)[0].settings.arguments == harmless + hidden
+
+
+def test_a_label_does_not_repeat_a_secret_variable(path, monkeypatch):
+    monkeypatch.setenv("DEPLOY_TOKEN", "open-sesame")
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setenv("SLURM_JOB_NAME", "nightly open-sesame")
+    record_run(path, passed("t"))
+    assert stored_runs(path)[0].labels["slurm.job"] == "nightly ***"
 
 
 def test_an_idle_flush_does_not_write(path):

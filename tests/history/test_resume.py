@@ -1,5 +1,6 @@
 import contextlib
 import signal
+import subprocess
 import xml.etree.ElementTree as ET
 
 import psutil
@@ -214,13 +215,43 @@ def test_a_skip_or_an_excuse_that_was_lifted_is_not_carried_over(suite):
         test_a="@pytest.mark.ray\ndef test_a(): assert 0",
         test_b="def test_b(): assert 0",
         test_c="def test_c(): note()",
+        test_d="def test_d(): assert 0\ndef test_e(): pass",
     )
-    cases = suite.file("cases.txt", "test_a.py\ntest_b.py UNSTABLE\ntest_c.py\ngone.py")
-    assert run_job(suite, "--cases=cases.txt").code == 4
+    cases = suite.file(
+        "cases.txt", "test_a.py\ntest_b.py UNSTABLE\ntest_c.py\ntest_d.py -x --muster-retries=0"
+    )
+    assert run_job(suite, "--cases=cases.txt", ONE).code == 1
     cases.write_text(cases.read_text().replace("UNSTABLE", ""))
     result = run_job(suite, "--cases=cases.txt", "--run-ray", "--muster-resume")
     assert [result.verdicts[f"test_{name}"] for name in "abc"] == ["failure", "failure", "passed"]
     assert len(suite.notes()) == 1
+
+
+@pytest.mark.parametrize("change", ["code", "code in git", "data", "option", "output"])
+def test_results_are_replayed_only_while_they_hold(suite, change):
+    suite.write(test_a=passing("a") + "def test_bad(): assert 0\n" + passing("z"), lib="N = 1")
+    suite.file("expected.json", "1")
+    suite.file("progress.txt", "1")
+    if change == "code in git":
+        commit(suite)
+        subprocess.run(["git", "add", "lib.py"], cwd=suite.root, check=True)
+        commit(suite)
+    suite.run(ONE, "-x")
+    if change.startswith("code"):
+        suite.write(lib="N = 2")
+    suite.file("expected.json", "2" if change == "data" else "1")
+    suite.file("progress.txt", "12")
+    suite.file("result.json", "{}")
+    suite.run("--muster-resume", "-v", *["-Werror::UserWarning"] * (change == "option"))
+    assert suite.notes("ran").count(("a",)) == (1 if change == "output" else 2)
+
+
+def test_a_run_without_evidence_is_not_replayed(suite):
+    suite.write(test_a="def test_a(): assert 0")
+    path = suite.root / ".muster/history.sqlite3"
+    record_run(path, passed("test_a.py::test_a"), finished=False, root=suite.root)
+    result = suite.run("--muster-resume")
+    assert (result.code, "no record of its code" in result.output) == (1, True)
 
 
 def test_a_shard_finds_its_own_run(suite):

@@ -198,12 +198,12 @@ def test_a_job_is_resumed_through_the_server_and_shows_no_password(suite, postgr
     first = run_job(suite, *options, "--muster-resume")
     again = suite.muster("run", *options, "--muster-resume", "--json")
     assert [(case["case"], case["exit_code"]) for case in json.loads(again.stdout)["cases"]] == [
-        ("test_a.py --db=mysql://***@db.invalid -q", 0),
+        ("test_a.py --db=*** -q", 0),
         ("test_b.py", 0),
-        ("test_a.py --db=mysql://***@db.invalid -q #2", 1),
-        ("--bd=mysql://***@db.invalid", 4),
+        ("test_a.py --db=*** -q #2", 1),
+        ("--bd=***", 4),
     ]
-    assert len(suite.notes()) == 2
+    assert len(suite.notes()) == 4
     stored = repr([stored_runs(server), postgres.execute("SELECT * FROM muster.facts")])
     assert not leaks(suite, first.output + again.stdout + again.stderr + stored)
 

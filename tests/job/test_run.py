@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import xml.etree.ElementTree as ET
 
@@ -157,13 +158,41 @@ def test_a_preempted_job_tells_the_truth_and_is_resumed(suite, number):
 
 
 def test_a_job_is_not_resumed_on_another_commit(suite):
-    suite.write(test_a="note('collected'); os._exit(1)")
-    suite.file("cases.txt", "test_a.py")
+    suite.write(test_a="def test_a(): note(); assert 0\ndef test_b(): pass")
+    suite.file("cases.txt", "test_a.py -x --muster-workers=1 --muster-retries=0")
     run_job(suite, *CASES)
     commit(suite)
     result = run_job(suite, *CASES, "--muster-resume")
     assert (result.code, len(suite.notes())) == (4, 1)
     assert "the commit has changed since the job began" in result.output
+
+
+def test_a_job_that_reached_its_end_is_not_resumed(suite):
+    suite.write(test_a="def test_a(): note()", test_b="raise ImportError")
+    suite.file("cases.txt", "test_a.py\ntest_b.py")
+    for count in 1, 2:
+        run_job(suite, *CASES, "--muster-resume")
+        assert len(suite.notes()) == count
+
+
+@pytest.mark.parametrize("source", ["typed", "variable", "line", "conftest"])
+def test_a_job_that_would_run_no_test_is_refused(suite, source):
+    hook = "def pytest_configure(config): config.option.collectonly = True"
+    suite.write(test_a="def test_a(): pass", conftest=hook * (source == "conftest"))
+    suite.file("cases.txt", "test_a.py" + " --fixtures" * (source == "line"))
+    suite.env["PYTEST_ADDOPTS"] = "--setup-only" * (source == "variable")
+    result = run_job(suite, *CASES, *["--version"] * (source == "typed"))
+    assert (result.code, "runs no test" in result.output) == (4, True)
+    assert (suite.root / "out").exists() == (source == "conftest")
+
+
+def test_a_checkout_that_takes_no_reports_still_has_its_tests_run(suite):
+    suite.write(test_a="def test_a(): pass")
+    suite.file(".muster", "")  # Unlike a folder's mode, this stops root too.
+    result = run_job(suite)
+    assert (result.code, result.verdicts) == (0, {"test_a": "passed"})
+    assert f"cannot write to {suite.root}/.muster/reports" in result.output
+    shutil.rmtree(result.output.rpartition("the reports are in ")[2].strip())
 
 
 def test_timeout_ends_a_case_that_hangs_outside_any_test(suite):
@@ -234,7 +263,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(suite):
         "muster run: waives that match no case of this job: waives.txt:2",
         "a -k 'x or y'",
         "  pytest --muster --muster-waives=waives.txt --muster-condition=gpu=X1"
-        " --output-dir=theirs a -k 'x or y'",
+        " '--output-dir=***' a -k 'x or y'",
         "  at most 120 s",
         "  not in the profile for X1, so it is measured",
         "b",

@@ -7,7 +7,8 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pytest
@@ -16,13 +17,15 @@ from pytest_muster.cli.common import OK, CommandError, Parser, fail, show, show_
 from pytest_muster.config.ids import prefix
 from pytest_muster.config.settings import Settings
 from pytest_muster.history import location
+from pytest_muster.history.arguments import arguments_to_show
 from pytest_muster.history.records import JOB
 from pytest_muster.reports.junit.suites import count_verdicts
 from pytest_muster.reports.page.plugin import page_path
 from pytest_muster.selection.plugin import files_of
 from pytest_muster.tools.ci.factors import ParallelFactors
+from pytest_muster.tools.ci.idle_options import refuse_idle
 from pytest_muster.tools.ci.job_state import JobState
-from pytest_muster.tools.ci.outcomes import CaseOutcome, exit_code
+from pytest_muster.tools.ci.outcomes import CaseOutcome, exit_code, was_cut_off
 from pytest_muster.tools.ci.plan import RETRIES, TIMEOUT, CasePlan, JobPlanner, read_configuration
 from pytest_muster.tools.ci.runner import JobRunner
 from pytest_muster.util.files import FileError
@@ -81,6 +84,7 @@ def _main(flags: argparse.Namespace, common: list[str]) -> int:
         ):
             show([f"muster run: {text}"])
 
+    refuse_idle(common)
     config = read_configuration(common)
     Settings.read(config)  # A bad option is then one error, and not one for each case.
     page_path(config)
@@ -100,31 +104,43 @@ def _main(flags: argparse.Namespace, common: list[str]) -> int:
 
     configured = getattr(config.known_args_namespace, "xmlpath", None)  # addopts may set it.
     whole = flags.junitxml or (configured and Path(os.path.expandvars(configured)).expanduser())
-    folder = flags.output_dir or config.rootpath / location.DEFAULT.with_name("reports")
+    folder = _report_folder(flags.output_dir, config.rootpath, say)
     inputs = [flags.cases, flags.profile, *files_of(config, "waives"), *files_of(config, "list")]
     runner = JobRunner(
         folder, prefix(config), say, (sys.stderr if flags.json else sys.stdout).fileno()
     )
     with writing(whole or folder, inputs=filter(None, inputs)):
-        if not flags.output_dir:
-            location.make_folder_for(folder)
         job = flags.cases and JobState(config, flags.cases, [case.name for case in cases], say)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise CommandError(f"cannot write to {folder}: {error.strerror}") from None
         outcomes = runner.run(plans, whole, {JOB: job.uid} if job else {})
-    if job and all(outcome.is_complete for outcome in outcomes):
+    if job and not was_cut_off(outcomes, by_signal=bool(runner.signals)):
         job.finish()
     code = pytest.ExitCode.INTERRUPTED if runner.signals else exit_code(outcomes)
     _show_outcomes(plans, outcomes, folder, flags.json)
     return code
 
 
+def _report_folder(given: Path | None, root: Path, say: Callable[[str], None]) -> Path:
+    """Return a folder that can be written to. A read-only checkout still has its tests run."""
+    folder = given or root / location.DEFAULT.with_name("reports")
+    try:
+        if not given:
+            location.make_folder_for(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        problem = f"cannot write to {folder}: {error.strerror}"
+        # Reports of an earlier job would stay there, and be taken for this job's.
+        if given or any(folder.glob("*.xml")):
+            raise CommandError(f"{problem}; name another folder with --output-dir") from None
+        folder = Path(tempfile.mkdtemp(prefix="reports-of-muster-"))
+        say(f"{problem}, so the reports go to {folder}")
+    return folder
+
+
 def _show_plan(plans: Sequence[CasePlan], as_json: bool) -> None:
     described, lines = [], []
     for plan in plans:
-        case, arguments = plan.case, location.arguments_to_show(plan.arguments)
+        case, arguments = plan.case, arguments_to_show(plan.arguments)
         described.append(
             {"case": case.name, "arguments": arguments, "skipped": case.skip_reason}
             | {"time_limit": case.time_limit, "note": plan.note, "report": plan.report_name}

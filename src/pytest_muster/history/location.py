@@ -94,8 +94,8 @@ def without_passwords(text: str) -> str:
     return re.sub(r"(?s)(?<=://).*@", "***@", text)
 
 
-def arguments_to_show(arguments: Iterable[object]) -> list[str]:
-    """Hide passwords, a secret that follows its option, and one given as NAME=VALUE."""
+def arguments_to_repeat(arguments: Iterable[object]) -> list[str]:
+    """Hide only what is named like a secret, for a command that is shown and never stored."""
     shown, previous = [], ""
     for argument in map(str, arguments):
         # A flag such as --use-token has no value, so an option or a test's path follows it.

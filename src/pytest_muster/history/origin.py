@@ -11,6 +11,7 @@ from typing import Literal
 
 import psutil
 
+from pytest_muster.history.arguments import without_secrets
 from pytest_muster.history.records import Process, Run
 
 # The variables are named one by one, because CI systems put tokens under the same prefixes.
@@ -65,7 +66,7 @@ SILENT_FOR = 60.0  # After this long without a heartbeat, another host's run cou
 
 def ci_labels() -> dict[str, str]:
     return {
-        f"{system}.{label}": os.environ[variable]
+        f"{system}.{label}": without_secrets(os.environ[variable])
         for system, variables in _CI_VARIABLES.items()
         if os.environ.get(next(iter(variables.values())))
         for label, variable in variables.items()
@@ -84,6 +85,27 @@ def has_uncommitted_changes(root: Path) -> bool:
     return bool(_git(root, "--no-optional-locks", "status", "--porcelain", "-uno"))
 
 
+def files_not_as_committed(root: Path) -> tuple[list[Path], list[Path]] | None:
+    """Return the changed tracked paths and the untracked ones, or None if git cannot tell."""
+    top = _git(root, "rev-parse", "--show-toplevel")
+    flags = "--porcelain", "-z", "--branch", "--no-renames", "-unormal", "--ignored=matching"
+    status = top and _git(root, "--no-optional-locks", "status", *flags)
+    if not top or not status:
+        return None
+    tracked, others = [], []
+    for entry in filter(None, status.split("\0")[1:]):
+        kind, path = entry[:2], Path(top, entry[3:])
+        if kind not in ("??", "!!"):
+            tracked.append(path)
+        elif root.is_relative_to(path):
+            others.append(root)
+        elif path.name.startswith(".") or os.path.exists(path / "pyvenv.cfg"):
+            continue
+        elif kind == "??" or not entry.endswith("/"):  # Ignored folders hold builds and caches.
+            others.append(path)
+    return tracked, others
+
+
 def _git(root: Path, *arguments: str) -> str | None:
     command = ["git", *arguments]
     try:
@@ -92,7 +114,7 @@ def _git(root: Path, *arguments: str) -> str | None:
         )
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return git.stdout.decode("ascii", "replace").strip() or None
+    return os.fsdecode(git.stdout).strip() or None
 
 
 def this_process() -> Process:

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_muster.history import origin, resume
-from pytest_muster.history.location import Location, Server, arguments_to_show
+from pytest_muster.history.arguments import arguments_to_show
+from pytest_muster.history.location import Location, Server
 from pytest_muster.history.records import (
     Attempt,
     Metric,
@@ -30,10 +31,12 @@ from pytest_muster.history.store import bounds, profiles, runs, tables
 from pytest_muster.history.store.database import (
     LOCK_WAIT,
     BackgroundTransaction,
+    CorruptError,
     Database,
     EmptyError,
     HistoryError,
     LockedError,
+    set_aside,
     transaction,
 )
 from pytest_muster.history.summary import exit_is_explained
@@ -47,6 +50,8 @@ _FAULTS = (HistoryError, ValueError, TypeError, LookupError, OverflowError)
 _FLUSH_WAIT = 0.02  # The caller has tests to supervise, and the next flush will do as well.
 _SERVER_FLUSH_EVERY = 1.0  # Each flush is a new connection, and many hosts may share a server.
 _USAGE_FLUSH_EVERY = 2.0  # Usage alone is not worth a write more often.
+# A commit waits for the disk. After a first second of that, flushes get a twentieth of the time.
+_DISK_SHARE, _DISK_ALLOWANCE = 20, 20.0
 
 
 class _Progress(NamedTuple):
@@ -70,7 +75,7 @@ class History:
     def __init__(self, location: Location | None, warn: Callable[[str], None]) -> None:
         self._location = location.absolute() if isinstance(location, Path) else location
         self._warn = warn
-        self._failed = self._has_fallen_back = False
+        self._failed = self._has_fallen_back = self._has_set_aside = False
         self._commit = functools.cache(origin.git_commit)
         self._began = time.time()
         self._keeps_run = False
@@ -86,6 +91,7 @@ class History:
         self._stored = _Progress()
         self._flushing: BackgroundTransaction[_Progress] | None = None
         self._flushed = -math.inf
+        self._flush_after = monotonic() - _DISK_ALLOWANCE
 
     @functools.cached_property
     def _process(self) -> Process:
@@ -144,12 +150,13 @@ class History:
         slots: int,
         properties: Mapping[str, str],
         gpus: Mapping[str, int],
+        evidence: Mapping[str, Any] | None = None,
     ) -> None:
         if self._location is None and not self._keeps_run:
             return
         settings = RunSettings(
             str(root), os.getcwd(), arguments_to_show(arguments), prefix, start_mode, slots,
-            dict(properties), dict(gpus),
+            dict(properties), dict(gpus), evidence or {},
         )  # fmt: skip
         run = self._new_run(tests, settings, self._commit(root))
         self._uid = self._write(lambda db: _add(db, run))
@@ -211,9 +218,15 @@ class History:
         if self._flushing or self._failed or not self._is_flush_due(wait):
             return
         if wait or not isinstance(self._location, Server):
+            if not wait and monotonic() < self._flush_after:
+                return
             self._flushed = monotonic()
             stored = self._write(lambda db: self._store_action()(db), may_defer=not wait)
             self._stored = stored or self._stored
+            if stored and not wait:
+                earliest = max(self._flush_after, self._flushed - _DISK_ALLOWANCE)
+                cost = _DISK_SHARE * (monotonic() - self._flushed)
+                self._flush_after = earliest + min(cost, _DISK_ALLOWANCE / 4)
         elif monotonic() - self._flushed >= _SERVER_FLUSH_EVERY:
             self._flushed = monotonic()
             self._flushing = BackgroundTransaction(self._location, self._store_action(), write=True)
@@ -340,13 +353,30 @@ class History:
                 f"cannot use the history {server}, so this run is recorded in {self._location}:"
                 f" {reason}"
             )
-            if self._uid is not None and (run := self._run):
-                self._uid = self._write(lambda db: _add(db, run))
+            self._add_run_again()
+        elif isinstance(error, CorruptError) and (kept := self._set_aside(error)):
+            self._stored, self._has_fallen_back = _Progress(), True
+            self._warn(
+                f"the history {self._location} is corrupt, so it starts anew, and the old file is"
+                f" kept as {kept}: {reason}"
+            )
+            self._add_run_again()
         elif not self._failed:
             self._warn(f"this run is not recorded in the history {self._location}: {reason}")
             self._failed, self._uid = True, None
             if not self._keeps_run:
                 self._forget()
+
+    def _add_run_again(self) -> None:
+        if self._uid is not None and (run := self._run):
+            self._uid = self._write(lambda db: _add(db, run))
+
+    def _set_aside(self, error: CorruptError) -> Path | None:
+        """This is tried once, since a disk that spoils every file would otherwise fill up."""
+        if self._has_set_aside or self._failed or not isinstance(self._location, Path):
+            return None
+        self._has_set_aside = True
+        return set_aside(self._location, error.inode)
 
     def _forget(self) -> None:
         self._uid, self._attempts, self._metrics = None, [], []

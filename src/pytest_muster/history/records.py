@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 # `muster run --cases` gives a run these properties: its line of the file, and the job's id.
 CASE, JOB = "muster.case", "muster.job"
@@ -128,6 +128,7 @@ class RunSettings:
     slots: int
     properties: Mapping[str, str]  # of the JUnit suite
     gpus: Mapping[str, int]  # each model's total memory
+    evidence: Mapping[str, Any] = field(default_factory=dict)  # Older runs have none.
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 LOCK_WAIT = 5.0  # On a busy machine, the lock's holder may not run for a second or two.
 _SMALLEST_FILE = 512
+_SIGNS_OF_DAMAGE = ("malformed", "not a database", "unsupported file format", "Could not decode")
 _GRACE = 1.0  # The driver's own timeout should come first, because its message is better.
 _TRIES = 3  # The server ends a deadlock between two runs by refusing one of them.
 _WAIT_BEFORE_FORK = 0.2
@@ -42,6 +43,12 @@ class HistoryError(Exception):
 
 class LockedError(HistoryError):
     """Another process holds the history, so a later try may work."""
+
+
+class CorruptError(HistoryError):
+    """The history is damaged, so no later try will work."""
+
+    inode: int | None = None  # This tells the damaged file from one that has taken its place.
 
 
 class EmptyError(HistoryError):
@@ -76,11 +83,12 @@ def dialect_of(db: Database) -> Dialect:
 
 @contextmanager
 def _file_transaction(path: Path, write: bool, wait: float) -> Iterator[Database]:
+    inode = None
     try:
+        inode = path.stat().st_ino if path.exists() else None
         with closing(_connect(path, write, wait)) as db:
-            # Waiting for a busy disk would stall the controller. It would only guard against a
-            # crash of the machine, since the journal already survives the death of a process.
-            db.execute("PRAGMA synchronous = OFF")
+            # The journal must be on the disk before the file changes, or a power cut tears it.
+            db.execute("PRAGMA synchronous = FULL")
             # The journal stays in place, as a suite may check that no file appears during a test.
             db.execute("PRAGMA journal_mode = TRUNCATE")
             # Locking at once means that no work is done for a commit that cannot happen.
@@ -91,18 +99,47 @@ def _file_transaction(path: Path, write: bool, wait: float) -> Iterator[Database
             )
             yield db
             db.execute("COMMIT")
+    except CorruptError as error:
+        error.inode = inode
+        raise
     except sqlite3.Error as error:
         # Python 3.10 gives no error code.
+        if any(sign in str(error) for sign in _SIGNS_OF_DAMAGE):
+            corrupt = CorruptError(str(error))
+            corrupt.inode = inode
+            raise corrupt from error
         raise (LockedError if "is locked" in str(error) else HistoryError)(str(error)) from error
     except OSError as error:
         raise HistoryError(error.strerror or str(error)) from error
+
+
+def set_aside(path: Path, inode: int | None) -> Path | None:
+    """Rename a damaged history, and return its new name. A file of another kind stays."""
+    real = Path(os.path.realpath(path))
+    kept = real.with_name(f"{real.name}.corrupt-{inode}")
+    try:
+        if real.exists() and real.stat().st_ino == inode:
+            if not real.is_file() or kept.exists():
+                return None
+            with real.open("rb") as stream:
+                is_sqlite = stream.read(6) == b"SQLite"
+            if not (is_sqlite or path.suffix in (".sqlite3", ".sqlite", ".db")):
+                return None
+            with suppress(FileNotFoundError):
+                os.rename(f"{real}-journal", f"{kept}-journal")
+            real.rename(kept)
+    except FileNotFoundError:
+        pass  # Another run has just done the same.
+    except OSError:
+        return None
+    return kept if kept.exists() else None
 
 
 def _connect(path: Path, write: bool, wait: float) -> sqlite3.Connection:
     size = path.stat().st_size if path.exists() else 0
     # SQLite would write over a file of one byte, and into a device.
     if 0 < size < _SMALLEST_FILE or (path.exists() and not path.is_file()):
-        raise HistoryError("file is not a database")
+        raise CorruptError("file is not a database")
     if write and not size:
         make_folder_for(path)
     target = path.absolute() if write or size else ":memory:"

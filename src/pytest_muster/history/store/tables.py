@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from pytest_muster.history.records import Attempt, Metric, RunNote, UsagePeriod
-from pytest_muster.history.store.database import Database, HistoryError
+from pytest_muster.history.store.database import CorruptError, Database
 
 _MARK = "\uffff"
 _METRIC_COLUMNS = "name, value, unit, labels, recorded, host, test, rank, git_commit, ci"
@@ -27,7 +27,7 @@ def checking_values() -> Iterator[None]:
         yield
     except (ValueError, TypeError, LookupError, OverflowError) as error:
         # A database checks the structure of its pages, not the values in them.
-        raise HistoryError(f"it holds a malformed value ({error})") from error
+        raise CorruptError(f"it holds a malformed value ({error})") from error
 
 
 def escape(text: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_muster.history.location import arguments_to_show
+from pytest_muster.history.arguments import arguments_to_show
 from pytest_muster.selection.entries import Entry, only_selects, outline, split_words
 from pytest_muster.selection.lists import read_list
 from pytest_muster.selection.marking import describe, place

@@ -82,6 +82,14 @@ def ended(name: str, case_exit: CaseExit, report: Path) -> CaseOutcome:
     )
 
 
+def was_cut_off(outcomes: Iterable[CaseOutcome], *, by_signal: bool) -> bool:
+    """A signal or -x cuts a job off. A case that broke or timed out has had its turn."""
+    return any(
+        not outcome.is_complete and (by_signal or outcome.code == pytest.ExitCode.TESTS_FAILED)
+        for outcome in outcomes
+    )
+
+
 def exit_code(outcomes: Iterable[CaseOutcome]) -> int:
     """The code of the cases that did not pass, if they agree on one."""
     codes = {int(outcome.code) for outcome in outcomes} - {pytest.ExitCode.OK}

@@ -16,13 +16,14 @@ import pytest
 from pytest_muster import options
 from pytest_muster.config.ids import prefix
 from pytest_muster.config.settings import MOST_WORKERS
-from pytest_muster.history.location import arguments_to_show
+from pytest_muster.history.arguments import arguments_to_show
 from pytest_muster.history.records import CASE
 from pytest_muster.selection.platforms import Platform
 from pytest_muster.selection.plugin import files_of
 from pytest_muster.selection.waives import Waives
 from pytest_muster.tools.ci.cases import Case, read_cases
 from pytest_muster.tools.ci.factors import ParallelFactors
+from pytest_muster.tools.ci.idle_options import refuse_idle
 from pytest_muster.tools.ci.plugin import CaseSettings
 
 RETRIES = 1
@@ -68,6 +69,7 @@ class JobPlanner:
     def plan(
         self, case: Case, factors: ParallelFactors | None, cap: int, run_ray: bool
     ) -> CasePlan:
+        refuse_idle(case.words, self._config.known_args_namespace)
         limit = case.time_limit
         defaults = {"retries": str(RETRIES), "timeout": str(TIMEOUT if limit is None else limit)}
         note = f"{OVERRIDE} gives {self._override} slots" if self._override else ""
@@ -84,6 +86,8 @@ class JobPlanner:
         settings = CaseSettings(
             {CASE: case.name} if case.entry else {}, defaults, self._override, run_ray
         )
+        if case.entry:
+            settings = replace(settings, cases_file=str(case.entry.file))
         if entry := case.marked_by:
             settings = replace(
                 settings, markers=dict(entry.markers), file=str(entry.file), line=entry.line

@@ -12,11 +12,13 @@ from pathlib import Path
 import pytest
 
 from pytest_muster import options
+from pytest_muster.config.evidence import CASES_FILE
 from pytest_muster.keys import SUITE_PROPERTIES
 from pytest_muster.selection import marking
 from pytest_muster.selection.entries import Entry
 from pytest_muster.selection.opt_in import OptIns
 from pytest_muster.selection.unstable import UnstableTests
+from pytest_muster.tools.ci.idle_options import refuse_idle
 
 _VARIABLE = "MUSTER_CASE"
 
@@ -32,6 +34,7 @@ class CaseSettings:
     markers: dict[str, str] = field(default_factory=dict)  # on the case's line, for all its tests
     file: str = ""
     line: int = 0
+    cases_file: str = ""
 
     def as_variables(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(asdict(self))}
@@ -60,6 +63,7 @@ def pytest_load_initial_conftests(
         given.muster_enable = [*options.read_all(config, "enable", str), "ray"]
         args[:0] = [f"--muster-enable={marker}" for marker in given.muster_enable]
     config.stash.setdefault(SUITE_PROPERTIES, {}).update(settings.properties)
+    config.stash[CASES_FILE] = settings.cases_file
     config.pluginmanager.register(_CasePlugin(settings))
     if "UNSTABLE" in settings.markers:
         config.pluginmanager.register(UnstableTests(checking=False))
@@ -89,6 +93,12 @@ class _CasePlugin:
     def __init__(self, settings: CaseSettings) -> None:
         self._entry = Entry("", settings.markers, None, Path(settings.file), settings.line)
         self._skipped_a_module = self._deselected = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        # The case's own ini file or a conftest file may have set what the job could not see.
+        refuse_idle(parsed=session.config.option)
+        return (yield)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         marking.mark(items, self._entry, ignore=["TIMEOUT"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_muster.history.location import arguments_to_show
+from pytest_muster.history.arguments import arguments_to_show
 from pytest_muster.history.records import CASE
 from pytest_muster.processes.child import Child
 from pytest_muster.processes.output import Follower
@@ -118,5 +119,6 @@ class JobRunner:
 def _hide_passwords(text: str, command: Sequence[str]) -> str:
     """pytest repeats the arguments that it does not know."""
     for word, shown in zip(command, arguments_to_show(command), strict=True):
-        text = text.replace(word, shown)
+        if word != shown:
+            text = re.sub(rf"(?<![\w-]){re.escape(word)}(?!\w)", shown.replace("\\", r"\\"), text)
     return text
