@@ -233,10 +233,10 @@ def test_a_job_lists_a_page_for_each_case(suite, page, browser):
     suite.write(test_a="def test_a(): pass", test_b="def test_b(): assert 0")
     suite.muster("run", PAGE, "test_a.py")
     assert statuses(page) == {"test_a": "passed"}
-    suite.file("cases.txt", "test_a.py\ntest_b.py -o 'cache_dir=<b>'\n")
+    suite.file("cases.txt", "test_a.py\ntest_b.py -W 'ignore:<b>'\n")
     assert suite.muster("run", "--cases=cases.txt", PAGE, "--muster-history=off").returncode == 1
     assert browser.open(page).texts("li") == [
-        "test_a.py 1 passed", "test_b.py -o 'cache_dir=<b>' 1 failed, exit code 1",
+        "test_a.py 1 passed", "test_b.py -W 'ignore:<b>' 1 failed, exit code 1",
     ]  # fmt: skip
     browser.find("li:last-child a").click()
     assert wait_until(lambda: browser.texts("#failures .name"))

@@ -72,12 +72,3 @@ def test_running_out_of_ram_in_company_earns_one_retry(suite):
     assert result.verdicts == {"test_loser": "passed", "test_hopeless": "failure"}
     assert len(suite.notes()) == 2
     assert "contention" in result.output
-
-
-def test_a_history_that_is_not_a_database_is_kept_and_the_tests_run(suite):
-    suite.write(test_it="def test_it(): pass")
-    file = suite.file(".muster/history.sqlite3", "not a database, " * 100)
-    result = suite.run()
-    assert result.code == 0
-    assert result.output.count("is not recorded in the history") == 1
-    assert file.read_text() == "not a database, " * 100

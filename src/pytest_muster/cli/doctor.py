@@ -10,7 +10,7 @@ from dataclasses import asdict
 import pytest
 
 from pytest_muster.cli.common import OK, Parser, show, show_json
-from pytest_muster.history.location import arguments_to_show, without_passwords
+from pytest_muster.history.location import arguments_to_repeat, without_passwords
 from pytest_muster.tools.doctor.examine import LoadInterrupted, examine
 from pytest_muster.tools.doctor.findings import Collection, Findings, MachineSummary, StartSummary
 from pytest_muster.tools.import_cost.cost import format_chain
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
 
 def _without_secrets(line: str, arguments: list[str]) -> str:
     """pytest's errors repeat the arguments."""
-    for given, shown in zip(arguments, arguments_to_show(arguments), strict=True):
+    for given, shown in zip(arguments, arguments_to_repeat(arguments), strict=True):
         line = line.replace(given, shown) if given else line
     return without_passwords(line)
 

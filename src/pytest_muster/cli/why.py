@@ -24,7 +24,7 @@ from pytest_muster.history.location import (
     DEFAULT,
     Location,
     Server,
-    arguments_to_show,
+    arguments_to_repeat,
     parse_location,
     without_passwords,
 )
@@ -120,7 +120,7 @@ def _suites_last_run(config: pytest.Config, typed: str | None, test: str) -> Run
 
 
 def _shown(arguments: Sequence[str]) -> str:
-    return shlex.join(arguments_to_show(arguments))
+    return shlex.join(arguments_to_repeat(arguments))
 
 
 def _command(finding: Finding) -> str | None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pytest
 
 from pytest_muster import keys
 from pytest_muster.compat import xdist
 from pytest_muster.compat.plugin_objects import PluginObjects
+from pytest_muster.config.evidence import evidence_of
 from pytest_muster.config.ids import prefix
 from pytest_muster.config.settings import Settings
 from pytest_muster.controller import specs
@@ -24,6 +25,7 @@ from pytest_muster.controller.specs import Identities, LoadedSuite, SpecBuilder,
 from pytest_muster.controller.warm_start import WarmStart
 from pytest_muster.frameworks import backends, runtimes
 from pytest_muster.history import records
+from pytest_muster.history.evidence import why_outdated
 from pytest_muster.history.recorder import History
 from pytest_muster.history.resume import NEEDS_HISTORY, why_not_resumable
 from pytest_muster.keys import SUITE_PROPERTIES
@@ -138,7 +140,8 @@ class Controller:
         transport = self._connect(session)
         hosts = transport.hosts
         plan = Plan(session, settings, hosts, self._history.profiles(gpu_model(hosts)))
-        unfinished = self._run_to_resume(plan)
+        evidence = evidence_of(config, settings)
+        unfinished = self._run_to_resume(plan, evidence)
         if self._fork_watch:
             policy.templates.fork_session(session, self._fork_watch.preloader)
         self._recall_learned_imports(plan)
@@ -146,7 +149,7 @@ class Controller:
 
         self._terminal = terminal = Terminal(config, len(session.items))
         self._introduce(terminal, hosts, plan)
-        self._record_start(plan, hosts, unfinished)
+        self._record_start(plan, hosts, unfinished, evidence)
         results = Results(plan, policy, self._history, terminal, Publisher(config))
         self._tally = results.tally
         specs = SpecBuilder(transport, plan, policy, self._identities, suite)
@@ -194,7 +197,7 @@ class Controller:
         self._cluster.assemble(describe_run(), policy.library_order(), policy.hash_seed)
         return self._cluster
 
-    def _run_to_resume(self, plan: Plan) -> records.Run | None:
+    def _run_to_resume(self, plan: Plan, evidence: Mapping[str, object]) -> records.Run | None:
         if not self._settings.resume:
             return None
         if self._settings.history is None:
@@ -205,6 +208,9 @@ class Controller:
             self._say("there is no unfinished run to resume, so this is a new one")
         elif reason := why_not_resumable(run, tests, config.rootpath):
             raise pytest.UsageError(f"--muster-resume: {reason}")
+        elif reason := why_outdated(run, evidence, config.rootpath):
+            self._say(f"{reason}, so this is a new run")
+            return None
         return run
 
     def _recall_learned_imports(self, plan: Plan) -> None:
@@ -240,7 +246,13 @@ class Controller:
         for note in notes + self._notes:
             terminal.say(note)
 
-    def _record_start(self, plan: Plan, hosts: list[Host], unfinished: records.Run | None) -> None:
+    def _record_start(
+        self,
+        plan: Plan,
+        hosts: list[Host],
+        unfinished: records.Run | None,
+        evidence: Mapping[str, object],
+    ) -> None:
         config, slots = self._config, sum(host.capacity.slots for host in hosts)
         if unfinished:
             self._history.resume_run(unfinished, slots)
@@ -254,6 +266,7 @@ class Controller:
             slots=slots,
             properties=config.stash.get(SUITE_PROPERTIES, {}),
             gpus=gpu_sizes(hosts),
+            evidence=evidence,
         )
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

@@ -13,7 +13,7 @@ import pytest
 from pytest_muster import keys, options
 from pytest_muster.config.run_notes import at_exit
 from pytest_muster.config.settings import history_location
-from pytest_muster.history.location import arguments_to_show
+from pytest_muster.history.arguments import arguments_to_show
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import CASE, JOB, Metric, Run
 from pytest_muster.keys import SUITE_PROPERTIES
