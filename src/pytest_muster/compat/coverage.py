@@ -7,11 +7,14 @@ import pickle
 import socket
 import sys
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pytest
+
+_started_here: list[Any] = []  # A suite may run a measurement of its own too.
 
 
 def _controller(config: pytest.Config) -> Any:
@@ -42,6 +45,7 @@ def measure_this_worker(settings: bytes, run_folder: Path) -> None:
     measuring._warn_no_data = measuring._warn_unimported_source = False
     measuring._auto_save = True
     measuring.start()
+    _started_here.append(measuring)
 
 
 def add_data_of_workers(run_folder: Path) -> None:
@@ -67,6 +71,34 @@ def save(config: pytest.Config) -> None:
     if measuring := controller.cov if controller else running():
         measuring._warn_no_data = measuring._warn_unimported_source = False
         measuring.save()
+
+
+class Checkpoints:
+    """Writes out what a worker's tests have covered so far, so that a crash does not lose it."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        controller = _controller(config)
+        self._measurements = [controller.cov] if controller else _started_here
+        self._written: defaultdict[str, set[object]] = defaultdict(set)
+
+    def after_test(self) -> None:
+        for measuring in self._measurements:
+            # A wide fixture may have mocked the disk. What is not written stays in the collector.
+            with contextlib.suppress(Exception):
+                self._write_if_new(measuring._collector)
+
+    def _write_if_new(self, collector: Any) -> None:
+        """`Coverage.save` would search all source folders each time, and write what is known."""
+        data = collector.data.copy()
+        new = {
+            file: lines.copy()
+            for file, lines in data.items()
+            if lines and not lines <= self._written[file]
+        }
+        if new:
+            collector.flush_data()
+            for file, lines in new.items():
+                self._written[file] |= lines
 
 
 def is_wanted(workerinput: dict[str, Any]) -> bool:

@@ -5,6 +5,8 @@ It decides nothing: deadlines and verdicts belong to the controller, wherever th
 
 from __future__ import annotations
 
+import contextlib
+import os
 import shutil
 import signal
 import socket
@@ -49,7 +51,8 @@ class LocalGang(SampledGang):
         self.processes.signal(self.ranks.index(rank), number)
 
     def follow_output(self, rank: int) -> None:
-        self._followers[rank] = output.Follower(self._files(rank).uncaptured)
+        with contextlib.suppress(FileNotFoundError):  # A test is emptying the temporary folder.
+            self._followers[rank] = output.Follower(self._files(rank).uncaptured)
 
     def enter_test(self, rank: int, test: int) -> None:
         self.test = self.test or SampledTest(test, monotonic())
@@ -71,7 +74,8 @@ class LocalGang(SampledGang):
         del self._signalled[rank]
         path = self._files(rank).stacks
         stacks = output.tail(path)
-        path.write_bytes(b"")  # The test may have ended just in time, and others may follow it.
+        with contextlib.suppress(FileNotFoundError):
+            os.truncate(path, 0)  # The test may have ended just in time, and others may follow it.
         return ExitEvidence(stacks)
 
     def evidence(self, rank: int, code: int) -> ExitEvidence:
@@ -154,7 +158,7 @@ class NodeAgent:
     def _start(self, number: int, command: messages.StartRanks) -> None:
         recipe, spec = command.recipe, command.spec
         if self._invocation:
-            self._invocation().save(self._supervisor.folder)
+            self._supervisor.tell_workers(self._invocation())
             self._invocation = None
         if self._driver and self._host.gpus:
             by_uuid = {gpu.uuid: gpu for gpu in self._host.gpus}
@@ -163,11 +167,9 @@ class NodeAgent:
         if self._early is not None and (taken := self._early.take(recipe, spec)):
             processes, template = taken
         else:
-            folder = self._supervisor.folder / str(number)
-            folder.mkdir()
-            spec.save(folder)
+            folder = self._supervisor.new_folder(str(number))
             template = self._templates.get(recipe)
-            processes = self._supervisor.start(template, folder, len(ranks))
+            processes = self._supervisor.start_workers(template, folder, len(ranks), spec)
         self._gangs[number] = self._living[processes] = LocalGang(
             number, processes, ranks, template
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import select
 
+from pytest_muster.node.headroom import most_workers
 from pytest_muster.node.templates import Templates
 from pytest_muster.processes.supervisor import GangProcesses, Template
 from pytest_muster.protocol.messages import Reply
@@ -29,11 +30,12 @@ class EarlyWorkers:
 
     def start(self, recipe: StartRecipe, spec: WorkerSpec) -> None:
         supervisor, worker = self._templates.supervisor, _describe(spec)
-        folder = supervisor.folder / f"early{worker.worker_index}"
-        folder.mkdir()
-        spec.save(folder)
+        if most_workers(2) < 2:
+            return
+        folder = supervisor.new_folder(f"early{worker.worker_index}")
         template = self._templates.get(recipe)
-        self._waiting[worker.worker_index] = worker, supervisor.start(template, folder, 1), template
+        gang = supervisor.start_workers(template, folder, 1, spec)
+        self._waiting[worker.worker_index] = worker, gang, template
 
     def take(self, recipe: StartRecipe, spec: WorkerSpec) -> tuple[GangProcesses, Template] | None:
         """Returns the worker that was started for this spec, if the guess was right."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pytest_muster.config.settings import LEASED_GPUS, LEASED_MEMORY
 from pytest_muster.machine import limits
 from pytest_muster.machine.gpus import Driver, Gpu
+from pytest_muster.node.headroom import most_workers
 from pytest_muster.scheduling.model import Capacity
 from pytest_muster.util.sizes import format_size
 from pytest_muster.util.text import counted
@@ -32,7 +33,7 @@ def detect_host(driver: Driver | None, cores: int, slots: int, budget: int | Non
     if (leased := os.environ.get(LEASED_MEMORY, "")).isdigit():
         available = min(available, int(leased))  # A larger test runs alone, and is not skipped.
     capacity = Capacity(
-        slots,
+        most_workers(slots),
         budget or available,
         tuple(gpu.free for gpu in gpus),
         frozenset(device for device, gpu in enumerate(gpus) if gpu.exclusive),

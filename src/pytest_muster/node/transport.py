@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from pytest_muster.protocol.messages import NodeCommand, NodeEvent
 from pytest_muster.protocol.spec import Invocation
 
 _USAGE_EVERY = 0.25
+_LIMITS = {errno.EMFILE: "open files (ulimit -n)", errno.EAGAIN: "processes (ulimit -u)"}
 
 
 class Transport(Protocol):
@@ -59,7 +61,13 @@ class LocalTransport:
         self._supervisor = templates.supervisor
 
     def send(self, node: int, gang: int, command: NodeCommand) -> None:
-        self._agent.execute(gang, command)
+        try:
+            self._agent.execute(gang, command)
+        except OSError as error:
+            if error.errno not in _LIMITS:
+                raise
+            reason = f"workers cannot start: the limit on {_LIMITS[error.errno]} is too low"
+            raise pytest.UsageError(reason) from None
 
     def poll(self) -> Iterator[NodeEvent]:
         return self._agent.poll()

@@ -22,6 +22,8 @@ _SIGNALS = (
     signal.SIGUSR2,
 )  # fmt: skip
 
+NO_MORE_PROCESSES = b"the limit on processes (ulimit -u, or a cgroup's pids.max) is reached\n"
+
 
 class Spawned(NamedTuple):
     reaper: int
@@ -40,6 +42,7 @@ class Forked(NamedTuple):
     position: int  # among the gang's ranks on this machine
     channel: int
     tickets: int
+    shared: tuple[int, ...] = ()  # descriptors that every rank gets
 
 
 def _wake_up(number: int, frame: FrameType | None) -> None:
@@ -79,7 +82,7 @@ class ChildWatcher:
         self._channel.close()
 
 
-def start_ranks(folder: str, descriptors: Sequence[int]) -> Forked:
+def start_ranks(folder: str, descriptors: Sequence[int], shared: Sequence[int]) -> Forked:
     """Become a reaper. This returns only in the ranks, so that they have none of its frames.
 
     `descriptors` holds the reaper's channel, and then each rank's channel and tickets.
@@ -97,14 +100,16 @@ def start_ranks(folder: str, descriptors: Sequence[int]) -> Forked:
             tree.die_with(reaper)
             for descriptor in set(descriptors[1:]) - set(ends):
                 os.close(descriptor)
-            return Forked(folder, rank, *ends)
-        for descriptor in descriptors[1:]:
+            return Forked(folder, rank, *ends, tuple(shared))
+        for descriptor in *descriptors[1:], *shared:
             os.close(descriptor)
         channel.try_send(Spawned(reaper, tuple(living)))
         while living and not watcher.wait():
             for pid, code in tree.reap():
                 if pid in living:
                     channel.try_send(Exited(living.pop(pid), code))
+    except BlockingIOError:
+        os.write(2, NO_MORE_PROCESSES)
     except BaseException:
         os.write(2, traceback.format_exc().encode(errors="replace"))
     tree.kill_descendants()

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_muster.processes import template, tree
+from pytest_muster.processes import folders, memo, pausing, template, tree
 from pytest_muster.processes.channel import Channel, WorkQueue, socket_pair
 from pytest_muster.processes.output import redirect
 from pytest_muster.processes.reaper import Exited, Spawned
@@ -102,6 +102,8 @@ class Supervisor:
         self._interpreters: list[subprocess.Popen[bytes]] = []
         self._gangs: set[GangProcesses] = set()
         self._selector = selectors.PollSelector()  # Forks would share an epoll object.
+        self._pauser = pausing.Pauser(self._processes_of_gangs)
+        self._common: int | None = None
 
     @functools.cached_property
     def folder(self) -> Path:
@@ -114,7 +116,7 @@ class Supervisor:
 
     @property
     def log(self) -> Path:
-        return self.folder / "templates.log"
+        return folders.restore(self.folder) / "templates.log"
 
     def fork_template(self) -> Template | Channel:
         """Fork this very process. The child gets the channel that it is to serve."""
@@ -157,15 +159,52 @@ class Supervisor:
         self._templates[-1].pid = pid
         return self._templates[-1]
 
-    def start(self, parent: Template, folder: Path, ranks: int) -> GangProcesses:
+    def new_folder(self, name: str) -> Path:
+        folder = folders.restore(self.folder) / name
+        with contextlib.suppress(FileNotFoundError):  # A test is emptying the temporary folder.
+            folder.mkdir(0o700)
+        return folder
+
+    def tell_workers(self, value: object) -> None:
+        """Set the memo that all workers share, those that have started included."""
+        if self._common is None:
+            self._common = memo.nameless_file()
+        memo.write(self._common, value)
+
+    def start_workers(
+        self, parent: Template, folder: Path, ranks: int, spec: object
+    ) -> GangProcesses:
+        """The ranks get a memo of `spec`, the memo that all workers share, and the clock."""
+        assert self._common is not None
+        own = memo.nameless_file()
+        try:
+            memo.write(own, spec)
+            return self.start(parent, folder, ranks, [own, self._common, pausing.shared_clock()])
+        finally:
+            os.close(own)
+
+    def _processes_of_gangs(self) -> list[int]:
+        """Reapers are left out, since they must clean up if a stopped run is killed."""
+        for each in self._templates:
+            if each.pid is None:
+                each.has_served()  # This learns the id of a branch.
+        templates = {*self._forked, *(process.pid for process in self._interpreters)}
+        branches = {each.pid for each in self._templates if each.pid} - templates
+        reapers = {pid for each in templates | branches for pid in tree.children(each)} - branches
+        return [pid for reaper in reapers for pid in tree.descendants(reaper)]
+
+    def start(
+        self, parent: Template, folder: Path, ranks: int, shared: Sequence[int] = ()
+    ) -> GangProcesses:
+        self._pauser.install()
         _allow_open_files(sum(len(gang.channels) for gang in self._gangs) + ranks)
         pairs = [socket_pair() for _ in range(1 + ranks)]
         reaper, *channels = (Channel(ours) for ours, _ in pairs)
         gang = GangProcesses(folder, reaper, channels)
-        descriptors = [pairs[0][1].fileno()]
+        descriptors = [*shared, pairs[0][1].fileno()]
         for (_, theirs), tickets in zip(pairs[1:], gang.tickets, strict=True):
             descriptors += theirs.fileno(), tickets.reader.fileno()
-        parent.channel.try_send(template.Fork(str(folder)), descriptors)
+        parent.channel.try_send(template.Fork(str(folder), len(shared)), descriptors)
         for rank, (ours, theirs) in enumerate(pairs, start=-1):
             theirs.close()
             self._selector.register(ours, selectors.EVENT_READ, (gang, rank))
@@ -224,6 +263,10 @@ class Supervisor:
     def close(self) -> None:
         if os.getpid() != self._pid:  # A forked template runs the owner's clean-up as it unwinds.
             return
+        self._pauser.remove()
+        if self._common is not None:
+            os.close(self._common)
+            self._common = None
         for gang in list(self._gangs):
             self.forget(gang)
         for each in self._templates:

@@ -16,6 +16,7 @@ class Fork(NamedTuple):
     """Start a gang. Carries the descriptors that `reaper.start_ranks` takes."""
 
     folder: str
+    shared: int = 0  # So many descriptors for all ranks go before those.
 
 
 class ForkTemplate(NamedTuple):
@@ -64,11 +65,12 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
                 if unsafe := load(imports):
                     channel.try_send(unsafe)
                     fit = False
-            case Fork() | ForkTemplate() if pid := tree.fork_quietly():
-                children.add(pid)
-            case Fork(gang_folder):
+            case Fork() | ForkTemplate() if (pid := _try_to_fork()) != 0:
+                if pid:
+                    children.add(pid)
+            case Fork(gang_folder, shared):
                 watcher.leave()
-                return reaper.start_ranks(gang_folder, descriptors)
+                return reaper.start_ranks(gang_folder, descriptors[shared:], descriptors[:shared])
             case ForkTemplate():
                 watcher.leave()
                 channel, children = Channel(adopt(descriptors.pop())), set()
@@ -78,6 +80,15 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
             os.close(descriptor)
     tree.kill_descendants()
     os._exit(0)
+
+
+def _try_to_fork() -> int | None:
+    """A refusal must not end the template, as the gangs below it would end too."""
+    try:
+        return tree.fork_quietly()
+    except BlockingIOError:
+        os.write(2, reaper.NO_MORE_PROCESSES)
+        return None
 
 
 def _reap(children: set[int]) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_muster.frameworks.backends.base import NodeRanks
+from pytest_muster.processes.folders import restore
 from pytest_muster.processes.template import Unsafe
 from pytest_muster.startup.preloading import ImportList
 
@@ -35,7 +35,7 @@ class ForkFailure(NamedTuple):
 
 @dataclass
 class WorkerSpec:
-    """Everything that a gang needs in order to start. It lies in the gang's folder."""
+    """Everything that a gang needs in order to start."""
 
     mode: str
     worker_index: int
@@ -58,14 +58,6 @@ class WorkerSpec:
     is_early: bool = False  # It waits for its final spec once it has loaded the suite.
     random_state: object = None
 
-    def save(self, folder: Path) -> None:
-        (folder / "spec").write_bytes(pickle.dumps(self))
-
-    @staticmethod
-    def read(folder: Path) -> WorkerSpec:
-        spec: WorkerSpec = pickle.loads((folder / "spec").read_bytes())
-        return spec
-
 
 class Invocation(NamedTuple):
     """How the controller was started, and what it has collected."""
@@ -82,16 +74,6 @@ class Invocation(NamedTuple):
     is_partial: bool = False  # The controller has left out tests that `deselected` lacks.
     options: tuple[tuple[str, object], ...] = ()  # values that replace those of the arguments
 
-    def save(self, run_folder: Path) -> None:
-        # An early worker may be reading the one from before collection.
-        (run_folder / "next-invocation").write_bytes(pickle.dumps(self))
-        (run_folder / "next-invocation").replace(run_folder / "invocation")
-
-    @staticmethod
-    def read(run_folder: Path) -> Invocation:
-        invocation: Invocation = pickle.loads((run_folder / "invocation").read_bytes())
-        return invocation
-
 
 class OutputFiles(NamedTuple):
     """Where one rank's output goes."""
@@ -103,4 +85,5 @@ class OutputFiles(NamedTuple):
 
     @classmethod
     def of(cls, folder: Path, rank: int) -> OutputFiles:
+        restore(folder)
         return cls(*(folder / f"{name}{rank}" for name in cls._fields))

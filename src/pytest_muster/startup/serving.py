@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_muster.processes import template
 from pytest_muster.processes.channel import Channel
+from pytest_muster.processes.folders import restore
 from pytest_muster.processes.reaper import Forked
 from pytest_muster.startup.preloading import ImportList, Preloader
 
@@ -19,10 +20,15 @@ def wait_for_fork(channel: Channel, run_folder: Path, preloader: Preloader) -> F
 
     def load(order: ImportList) -> template.Unsafe | None:
         # If an import ends the process, this file names the culprit.
-        marker = _marker(run_folder, os.getpid())
+        marker = _marker(restore(run_folder), os.getpid())
+
+        def announce(module: str) -> None:
+            with contextlib.suppress(FileNotFoundError):  # A test has removed the run's folder.
+                marker.write_text(module)
+
         # Libraries must see the variables that the suite will see, or they would count as stale.
         removed = forget_our_hash_seed()
-        unsafe = preloader.load(order, lambda module: marker.write_text(module))
+        unsafe = preloader.load(order, announce)
         os.environ.update(removed)
         marker.unlink(missing_ok=True)
         return unsafe

@@ -13,7 +13,7 @@ from pytest_muster import keys
 from pytest_muster.compat import cpython
 from pytest_muster.frameworks import threads
 from pytest_muster.frameworks.backends.base import variables
-from pytest_muster.processes import python
+from pytest_muster.processes import memo, python
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.output import redirect
 from pytest_muster.processes.reaper import Forked
@@ -21,6 +21,7 @@ from pytest_muster.processes.supervisor import PARENT_FOLDER
 from pytest_muster.protocol.spec import OutputFiles, WorkerSpec
 from pytest_muster.startup import environment, insulation, lifecycle, serving
 from pytest_muster.startup.preloading import Preloader
+from pytest_muster.util import clock
 from pytest_muster.worker.connection import Connection
 from pytest_muster.worker.session import NewSession, continue_inherited
 from pytest_muster.worker.worker import Worker
@@ -58,12 +59,13 @@ def serve_session(
 
 def run_spawned(folder: str, *numbers: str) -> NoReturn:
     insulation.insulate()
-    forked = Forked(folder, *map(int, numbers))
-    NewSession(_worker(forked, WorkerSpec.read(Path(folder)), Preloader())).run()
+    position, channel, tickets, *shared = map(int, numbers)
+    forked = Forked(folder, position, channel, tickets, tuple(shared))
+    NewSession(_worker(forked, memo.read(shared[0]), Preloader())).run()
 
 
 def _become_worker(forked: Forked, preloader: Preloader) -> Worker:
-    spec = WorkerSpec.read(Path(forked.folder))
+    spec: WorkerSpec = memo.read(forked.shared[0])
     rank = spec.site.ranks[forked.position]
     for descriptor in 1, 2:
         redirect(descriptor, OutputFiles.of(Path(forked.folder), rank).uncaptured)
@@ -71,10 +73,12 @@ def _become_worker(forked: Forked, preloader: Preloader) -> Worker:
     if spec.backend:
         os.environ.update(variables(rank, spec.ranks, spec.run_id, spec.site))
     if spec.mode == "spawn":
-        for end in forked.channel, forked.tickets:
+        descriptors = forked.channel, forked.tickets, *forked.shared
+        for end in descriptors:
             os.set_inheritable(end, True)
         flags = cpython.interpreter_flags()
-        command = python.command(__name__, "run_spawned", *forked, path=sys.path, flags=flags)
+        arguments = forked.folder, forked.position, *descriptors
+        command = python.command(__name__, "run_spawned", *arguments, path=sys.path, flags=flags)
         os.execv(sys.executable, command)
     lifecycle.reset_after_fork(preloader, spec.random_state)
     threads.resize_pools(spec.resized_threads)
@@ -85,4 +89,9 @@ def _worker(forked: Forked, spec: WorkerSpec, preloader: Preloader) -> Worker:
     serving.forget_our_hash_seed()
     folder, rank = Path(forked.folder), spec.site.ranks[forked.position]
     connection = Connection(forked.channel, forked.tickets, OutputFiles.of(folder, rank).stacks)
-    return Worker(folder, rank, spec, connection, preloader)
+    spec_memo, invocation_memo, pauses = forked.shared
+    clock.share_pauses(pauses)
+    os.close(spec_memo)
+    os.close(pauses)
+    os.set_inheritable(invocation_memo, False)
+    return Worker(folder, rank, spec, invocation_memo, connection, preloader)

@@ -30,7 +30,7 @@ def continue_inherited(worker: Worker, session: pytest.Session) -> NoReturn:
     xdist.pose_as_worker(config, worker.spec.workerinputs[worker.rank])
     xdist.detach_report_writers(config)
     reruns.connect_forked_worker(config)
-    worker.measure_coverage(Invocation.read(worker.folder.parent))
+    worker.measure_coverage()
     worker.adopt(config)
     worker.prepare_backend()
     worker.join(config)
@@ -59,7 +59,7 @@ class NewSession:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._invocation = Invocation.read(worker.folder.parent)
+        self._invocation = worker.invocation
         self._deselected: list[pytest.Item] = []
         self._errors: list[str] = []
         self._config: pytest.Config | None = None  # once it serves
@@ -69,7 +69,7 @@ class NewSession:
     def run(self) -> NoReturn:
         worker, invocation = self._worker, self._invocation
         self._pose_as_the_program()
-        worker.measure_coverage(invocation)
+        worker.measure_coverage()
         early, suite = backends.entry(worker.spec.backend).early_variables, invocation.environment
         os.environ.update({name: suite[name] for name in suite if name.startswith(early)})
         worker.prepare_backend()
@@ -169,7 +169,7 @@ class NewSession:
         self._log.stop()
         if worker.stale or (worker.spec.is_early and not worker.wait_until_wanted()):
             return None
-        invocation = Invocation.read(worker.folder.parent)  # The controller has collected by now.
+        invocation = worker.invocation  # The controller has collected by now.
         items, unexpected = matching.match(invocation, session.items, self._deselected)
         unexpected = [] if self._files or invocation.is_partial else unexpected
         errors, missing = "\n".join(self._errors), self._missing(session, invocation, items)

@@ -18,6 +18,7 @@ from pytest_muster import keys
 from pytest_muster.compat import benchmarks, coverage, ordering, plugins, pytest_internals, reruns
 from pytest_muster.frameworks import backends
 from pytest_muster.frameworks.backends.base import Backend, RankContext
+from pytest_muster.processes import folders, memo
 from pytest_muster.protocol.messages import (
     CannotJoin,
     Finished,
@@ -42,6 +43,20 @@ from pytest_muster.worker.muting import mute_reporting_hooks
 _LEAST_EARLY_WAIT = 5.0
 
 
+def _keep_base_temp(config: pytest.Config, base_temp: Path | None) -> None:
+    """Let `tmp_path` work after a test, in any worker, has emptied the temporary folder."""
+    factory: Any = getattr(config, "_tmp_path_factory", None)
+    if not (factory and base_temp):
+        return
+    usual = factory.getbasetemp
+
+    def getbasetemp() -> Path:
+        folders.restore(base_temp.parent)
+        return folders.restore(usual())
+
+    factory.getbasetemp = getbasetemp
+
+
 class Worker:
     """Owns this process's spec, its connection, and its back end if it is a rank."""
 
@@ -50,6 +65,7 @@ class Worker:
         folder: Path,
         rank: int,
         spec: WorkerSpec,
+        invocation_memo: int,
         connection: Connection,
         preloader: Preloader,
     ) -> None:
@@ -57,6 +73,10 @@ class Worker:
         self.folder = folder
         self.rank = rank
         self.spec = spec
+        self.invocation: Invocation = memo.read(invocation_memo)
+        self._invocation_memo = invocation_memo
+        if not spec.is_early:
+            os.close(invocation_memo)
         self.connection = connection
         self.abandoned = False  # Other ranks may be dead, or this process's GPU context.
         self.error: str | None = None
@@ -77,9 +97,13 @@ class Worker:
         """Exit handlers could then wait for other ranks for ever."""
         return self.abandoned and bool(self.spec.backend)
 
-    def measure_coverage(self, invocation: Invocation) -> None:
-        if invocation.coverage:
-            coverage.measure_this_worker(invocation.coverage, self.folder.parent)
+    @property
+    def _files(self) -> OutputFiles:
+        return OutputFiles.of(self.folder, self.rank)
+
+    def measure_coverage(self) -> None:
+        if self.invocation.coverage:
+            coverage.measure_this_worker(self.invocation.coverage, self.folder.parent)
 
     def prepare_backend(self) -> None:
         if self._backend:
@@ -102,6 +126,8 @@ class Worker:
         seconds = max(1, _LEAST_EARLY_WAIT + 3 * process_time() - waited)
         if (final := self.connection.ask(Loaded(), seconds)) is None:
             return False
+        self.invocation = memo.read(self._invocation_memo)
+        os.close(self._invocation_memo)
         early = self.spec
         os.environ.update(
             {n: v for n, v in final.environment.items() if n not in early.environment}
@@ -110,11 +136,12 @@ class Worker:
         return True
 
     def adopt(self, config: pytest.Config) -> None:
-        spec, files = self.spec, OutputFiles.of(self.folder, self.rank)
+        spec, files = self.spec, self._files
         base_temp = spec.base_temp
         if base_temp and spec.backend:
             base_temp = base_temp.with_name(f"{base_temp.name}-rank{self.rank}")
         pytest_internals.use_base_temp(config, base_temp)
+        _keep_base_temp(config, base_temp)
         pytest_internals.move_capture(config, files.uncaptured, files.stdout, files.stderr)
         pytest_internals.mute_reporter(config)
         if getattr(config.option, "xmlpath", None):
@@ -146,7 +173,8 @@ class Worker:
         self._fit_other_plugins(config, items)
         # The controller has collected too, and has shown the same warnings and output.
         self._reports.take_warnings()
-        os.truncate(OutputFiles.of(self.folder, self.rank).uncaptured, 0)
+        with contextlib.suppress(FileNotFoundError):
+            os.truncate(self._files.uncaptured, 0)
         session.testsfailed, session.testscollected = 0, len(items)
         connection.send(Ready(list(unexpected)))
         try:
@@ -174,7 +202,9 @@ class Worker:
         self, config: pytest.Config, items: Sequence[pytest.Item | None]
     ) -> None:
         plugins.leave_observers_to_the_controller(config)
-        mute_reporting_hooks(config, OutputFiles.of(self.folder, self.rank).uncaptured)
+        uncaptured = self._files.uncaptured
+        os.close(os.open(uncaptured, os.O_CREAT, 0o600))  # Another worker's test may remove it.
+        mute_reporting_hooks(config, uncaptured)
         ordering.recall_results(items, self.spec.earlier_results)
         if benchmarks.is_timing(config):
             config.pluginmanager.register(benchmarks.BenchmarkSender())

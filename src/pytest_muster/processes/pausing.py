@@ -1,0 +1,63 @@
+"""Passes Ctrl-Z on to processes in other sessions, which the terminal does not reach."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+from collections.abc import Callable, Iterable
+from types import FrameType
+
+from pytest_muster.processes import memo, tree
+from pytest_muster.util import clock
+
+_MOST_SWEEPS = 20
+
+
+@functools.cache
+def shared_clock() -> int:
+    """Returns the descriptor by which other processes leave this one's pauses out of their time."""
+    descriptor = memo.nameless_file()
+    os.write(descriptor, clock.record_of_pauses())
+    clock.share_pauses(descriptor)
+    return descriptor
+
+
+class Pauser:
+    """Owns the handler of SIGTSTP, unless the program has one of its own."""
+
+    def __init__(self, processes: Callable[[], Iterable[int]]) -> None:
+        self._processes = processes
+        self._pid = os.getpid()
+
+    def install(self) -> None:
+        if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
+                signal.signal(signal.SIGTSTP, self._pause)
+
+    def remove(self) -> None:
+        if signal.getsignal(signal.SIGTSTP) == self._pause:
+            with contextlib.suppress(ValueError):
+                signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+
+    def _pause(self, number: int, frame: FrameType | None) -> None:
+        is_owner, began = os.getpid() == self._pid, clock.monotonic()
+        stopped: list[int] = []
+        try:
+            # A process may start another just before it stops.
+            for _ in range(_MOST_SWEEPS if is_owner else 0):
+                known = set(stopped)
+                if not (running := [pid for pid in self._processes() if pid not in known]):
+                    break
+                stopped += running
+                for pid in running:
+                    tree.send_signal(pid, signal.SIGSTOP)
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        finally:
+            self.install()
+            if is_owner:
+                clock.set_back_to(began)
+            for pid in reversed(stopped):  # No parent then finds its child stopped.
+                tree.send_signal(pid, signal.SIGCONT)
