@@ -9,7 +9,6 @@ import functools
 import importlib
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
@@ -109,7 +108,7 @@ def forget_last_exception() -> None:
 
 def run_exit_handlers() -> None:
     """Wait for threads and call what `atexit` holds, as an interpreter does first when it ends."""
-    vars(threading)["_shutdown"]()
+    vars(sys.modules["threading"])["_shutdown"]()  # gevent replaces it, and our copy would hang.
     atexit._run_exitfuncs()
 
 

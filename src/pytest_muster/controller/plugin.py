@@ -101,8 +101,8 @@ class Controller:
         """Start the workers that the last such run began with, so that all collect at once."""
         config, policy, warm = self._config, self._policy, self._warm_start
         if warm and warm.last.workers and not xdist.suite_configures_nodes(config):
-            folder = policy.templates.supervisor.folder
-            specs.invocation_before_collection(config, self._objects).save(folder)
+            invocation = specs.invocation_before_collection(config, self._objects)
+            policy.templates.supervisor.tell_workers(invocation)
             for worker in warm.last.workers:
                 spec = early_spec(worker, self._identities, self._settings.slots)
                 policy.early.start(warm.recipe, spec)

@@ -64,6 +64,15 @@ def memory(root: Path = ROOT) -> Memory:
     return Memory(total, min(total, available))
 
 
+def free_tasks(wanted: int, root: Path = ROOT) -> int:
+    """How many of so many more processes and threads the cgroups allow."""
+    for folder in _cgroups("pids", root):
+        words = _words(folder / "pids.max") + _words(folder / "pids.current")
+        if len(words) == 2 and words[0].isdigit():
+            wanted = min(wanted, int(words[0]) - int(words[1]))
+    return wanted
+
+
 def out_of_memory_kills(root: Path = ROOT) -> int:
     """How many processes the kernel has killed for lack of memory, in any cgroup."""
     return _counter(root / "proc/vmstat", "oom_kill")

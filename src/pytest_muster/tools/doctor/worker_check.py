@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 import pytest
 
@@ -14,6 +13,7 @@ from pytest_muster.controller.specs import Identities, early_spec
 from pytest_muster.frameworks.backends.base import variables
 from pytest_muster.processes.supervisor import Gone
 from pytest_muster.protocol.messages import Loaded, Loading, Reply, StaleModules
+from pytest_muster.protocol.spec import WorkerSpec
 from pytest_muster.scheduling.model import Shape
 from pytest_muster.startup.last_start import EarlyWorker
 from pytest_muster.util.clock import monotonic
@@ -39,11 +39,10 @@ class WorkerCheck:
         policy, shape = self._load.policy, Shape(backend="env" if ranks else "")
         recipe, supervisor = policy.recipe_for(shape), policy.templates.supervisor
         self._count += 1
-        folder = supervisor.folder / str(self._count)
-        folder.mkdir()
-        self._prepare(folder, ranks, recipe.mode)
+        folder = supervisor.new_folder(str(self._count))
+        spec = self._prepare(ranks, recipe.mode)
         template = policy.templates.get(recipe)
-        gang = supervisor.start(template, folder, 1)
+        gang = supervisor.start_workers(template, folder, 1, spec)
         has_loaded, stale, is_gone = False, None, False
         deadline = monotonic() + self._load.seconds_to_start()
         while not is_gone and monotonic() < deadline:
@@ -63,18 +62,18 @@ class WorkerCheck:
             return None
         return has_loaded
 
-    def _prepare(self, folder: Path, ranks: int, mode: str) -> None:
+    def _prepare(self, ranks: int, mode: str) -> WorkerSpec:
         config, slots = self._config, self._load.settings.slots
         worker_index = min(1, slots - 1)  # A suite may treat the first worker differently.
         # Without a port, nothing waits for the other ranks.
         of_rank = variables(ranks - 1, ranks, "doctor") | {"MASTER_PORT": ""} if ranks else {}
         spec = early_spec(EarlyWorker(worker_index, of_rank, []), self._identities, slots)
         spec.mode = mode
-        spec.save(folder)
         early = specs.invocation_before_collection(config, PluginObjects(config))
         no_coverage = ["--no-cov"] if hasattr(config.option, "no_cov") else []
         options = {"log_file": os.devnull, "allure_report_dir": None, "update_snapshots": False}
         early = early._replace(
             arguments=[*no_coverage, *early.arguments], options=tuple(options.items())
         )
-        early.save(folder.parent)
+        self._load.policy.templates.supervisor.tell_workers(early)
+        return spec

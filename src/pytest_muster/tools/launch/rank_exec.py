@@ -44,7 +44,7 @@ class ServeStore(NamedTuple):
 
 def serve(folder: str, channel: str) -> None:
     forked = template.serve(Channel(adopt(int(channel))), folder, lambda imports: None)
-    _run_child(*forked)
+    _run_child(forked.folder, forked.position, forked.channel, forked.tickets)
 
 
 def _run_child(folder: str, position: int, channel: int, work_queue: int) -> NoReturn:
