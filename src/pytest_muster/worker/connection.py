@@ -19,7 +19,8 @@ from typing import Any
 
 import pytest
 
-from pytest_muster.compat.pytest_internals import abridge, inside_phase
+from pytest_muster.compat import interruption
+from pytest_muster.compat.pytest_internals import abridge
 from pytest_muster.frameworks.backends.base import Backend
 from pytest_muster.processes import channel
 from pytest_muster.processes.channel import Channel, adopt
@@ -130,18 +131,24 @@ class Connection:
         if self._listening or os.getpid() != self.pid:
             return
         self._read_interruptions()
-        # Outside a phase the exception would end pytest, and in our code it could cut a message.
+        self._interrupt_test(frame)
+
+    def _interrupt_test(self, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        # In our code the exception could cut a message.
         in_ours = frame is not None and frame.f_code.co_filename == channel.__file__
-        if (
-            self._interrupt
-            and self._interrupt.test == self.test
-            and inside_phase(frame)
-            and not in_ours
-        ):
-            reason, self._interrupt = self._interrupt.reason, None
-            self.interrupted = True
-            self.send(InterruptAck())
+        if not self._interrupt or self._interrupt.test != self.test or in_ours:
+            return
+        greenlet = interruption.waiting_greenlet()
+        if greenlet is None and not interruption.is_safe(frame):
+            interruption.at_next_entrance(self._interrupt_test)
+            return
+        reason, self._interrupt = self._interrupt.reason, None
+        self.interrupted = True
+        self.send(InterruptAck())
+        if greenlet is None or interruption.is_eventlet_waiting(frame):
             pytest.fail(reason)
+        greenlet.throw(pytest.fail.Exception(reason))
 
     def _watchdog(self, has_started: threading.Event) -> None:
         """Tell the controller when the main thread waits for other ranks.

@@ -63,6 +63,7 @@ class Loop:
         self._threads = threading.active_count()
         self._modules = len(sys.modules)
         self._writes_snapshots = snapshots.are_updated(session.config)
+        self._coverage = coverage.Checkpoints(session.config)
         self._test = 0
         self._phase_pid = connection.pid
         self._ticket: int | None = None  # the next one, once it is claimed
@@ -138,6 +139,8 @@ class Loop:
             snapshots.write_queued(item.config)
         if self._backend:  # Another rank's failure may get this one killed.
             coverage.save(item.config)
+        else:
+            self._coverage.after_test()
 
     def _must_retire(self) -> bool:
         session = self._session
