@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -85,7 +86,8 @@ def test_a_killed_worker_keeps_the_coverage_of_its_earlier_tests(suite, tool):
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="Popen has no process_group")
 @pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL])
-def test_ctrl_z_stops_the_tests_and_their_clocks(suite, ending):
+@pytest.mark.parametrize("is_job", [False, True], ids=["pytest", "muster run"])
+def test_ctrl_z_stops_the_tests_and_their_clocks(suite, ending, is_job):
     suite.write(
         test_it="""
         from pytest_muster.util.clock import monotonic
@@ -99,7 +101,8 @@ def test_ctrl_z_stops_the_tests_and_their_clocks(suite, ending):
         """
     )
     # The kernel drops SIGTSTP for a group that has no parent in its session.
-    command = suite.command("--muster")
+    job = [Path(sys.executable).with_name("muster"), "run"]
+    command = job if is_job else suite.command("--muster")
     process = subprocess.Popen(command, cwd=suite.root, env=suite.env, process_group=0)
     suite.wait_for("running")
     processes = [psutil.Process(pid) for pid in (process.pid, *suite.notes()[0])]

@@ -98,6 +98,9 @@ class Child:
                 # The reaper has died, and the program dies with it.
                 self._exit = ChildExit(self._reaper.wait() or -signal.SIGKILL, 0.0)
 
+    def processes(self) -> list[int]:
+        return tree.descendants(self._reaper.pid)
+
     def send_signal(self, number: int) -> None:
         # The reaper sends it, because only a parent knows that the pid has not been reused.
         self._channel.try_send(int(number))

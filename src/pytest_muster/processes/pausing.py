@@ -7,21 +7,34 @@ import functools
 import os
 import signal
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import FrameType
 
 from pytest_muster.processes import memo, tree
 from pytest_muster.util import clock
 
 _MOST_SWEEPS = 20
+_OWNERS_CLOCK = "MUSTER_CLOCK"
 
 
 @functools.cache
 def shared_clock() -> int:
     """Returns the descriptor by which other processes leave this one's pauses out of their time."""
-    descriptor = memo.nameless_file()
-    os.write(descriptor, clock.record_of_pauses())
+    try:
+        descriptor = os.open(os.environ.get(_OWNERS_CLOCK, ""), os.O_RDWR)
+    except OSError:  # No program above this one pauses it.
+        descriptor = memo.nameless_file()
+        os.write(descriptor, clock.record_of_pauses())
     clock.share_pauses(descriptor)
     return descriptor
+
+
+def share_clock_through(path: Path) -> dict[str, str]:
+    """Returns the variable by which a run below this process leaves out this one's pauses."""
+    path.write_bytes(clock.record_of_pauses())
+    with path.open("r+b") as file:
+        clock.share_pauses(file.fileno())
+    return {_OWNERS_CLOCK: str(path)}
 
 
 class Pauser:

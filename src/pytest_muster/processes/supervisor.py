@@ -203,10 +203,12 @@ class Supervisor:
         pairs = [socket_pair() for _ in range(1 + ranks)]
         reaper, *channels = (Channel(ours) for ours, _ in pairs)
         gang = GangProcesses(folder, reaper, channels)
-        descriptors = [*shared, pairs[0][1].fileno()]
+        descriptors = [pairs[0][1].fileno()]
         for (_, theirs), tickets in zip(pairs[1:], gang.tickets, strict=True):
             descriptors += theirs.fileno(), tickets.reader.fileno()
-        parent.channel.try_send(template.Fork(str(folder), len(shared)), descriptors)
+        if shared:
+            parent.channel.try_send(template.Share(), shared)
+        parent.channel.try_send(template.Fork(str(folder)), descriptors)
         for rank, (ours, theirs) in enumerate(pairs, start=-1):
             theirs.close()
             self._selector.register(ours, selectors.EVENT_READ, (gang, rank))

@@ -16,7 +16,10 @@ class Fork(NamedTuple):
     """Start a gang. Carries the descriptors that `reaper.start_ranks` takes."""
 
     folder: str
-    shared: int = 0  # So many descriptors for all ranks go before those.
+
+
+class Share(NamedTuple):
+    """Carries descriptors for every rank of the next gang. A large gang's `Fork` has no room."""
 
 
 class ForkTemplate(NamedTuple):
@@ -48,6 +51,7 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
     watcher = reaper.ChildWatcher(channel)
     channel.try_send(Serving(os.getpid()))
     children: set[int] = set()
+    shared: list[int] = []
     fit = True
     while fit or children:
         readable = watcher.wait()
@@ -69,16 +73,20 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
             case Fork() | ForkTemplate() if (pid := _try_to_fork()) != 0:
                 if pid:
                     children.add(pid)
-            case Fork(gang_folder, shared):
+            case Share():
+                shared = descriptors
+                continue
+            case Fork(gang_folder):
                 watcher.leave()
-                return reaper.start_ranks(gang_folder, descriptors[shared:], descriptors[:shared])
+                return reaper.start_ranks(gang_folder, descriptors, shared)
             case ForkTemplate():
                 watcher.leave()
                 channel, children = Channel(adopt(descriptors.pop())), set()
                 watcher = reaper.ChildWatcher(channel)
                 channel.try_send(Serving(os.getpid()))
-        for descriptor in descriptors:
+        for descriptor in *descriptors, *shared:
             os.close(descriptor)
+        shared = []
     tree.kill_descendants()
     os._exit(0)
 

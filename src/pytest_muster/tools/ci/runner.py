@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pytest_muster.history.arguments import arguments_to_show
 from pytest_muster.history.records import CASE
+from pytest_muster.processes import pausing
 from pytest_muster.processes.child import Child
 from pytest_muster.processes.output import Follower
 from pytest_muster.reports.junit.suites import write_error_report, write_report
@@ -77,11 +78,17 @@ class JobRunner:
         draft = scratch / "report.xml"
         command = [sys.executable, "-m", "pytest", "-p", "muster", "-p", plugin.__name__]
         command += ["--muster", *plan.arguments, f"--junitxml={draft}"]
+        clock = pausing.share_clock_through(scratch / "pauses")
         with Child(
-            command, scratch, os.environ | settings.as_variables(),
+            command, scratch, os.environ | settings.as_variables() | clock,
             stdin=None, stdout=self._output, grace=_SECONDS_TO_TIDY,
         ) as child:  # fmt: skip
-            case_exit = self._watch(child, command, plan.case.time_limit or math.inf)
+            pauser = pausing.Pauser(child.processes)
+            pauser.install()
+            try:
+                case_exit = self._watch(child, command, plan.case.time_limit or math.inf)
+            finally:
+                pauser.remove()
             return outcomes.ended(self._name(plan), case_exit, draft)
 
     def _watch(self, child: Child, command: Sequence[str], limit: float) -> CaseExit:

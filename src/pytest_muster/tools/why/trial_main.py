@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Generator, Sequence
@@ -14,7 +13,7 @@ import pytest
 
 from pytest_muster.compat import cpython, pytest_internals, xdist
 from pytest_muster.config.ids import bare_id
-from pytest_muster.processes import python
+from pytest_muster.processes import memo, python
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.output import redirect
 from pytest_muster.startup import environment, lifecycle, serving
@@ -128,13 +127,6 @@ class TrialSpec(NamedTuple):
     in_new_interpreter: bool
     variables: environment.Changes  # to apply before that interpreter starts
 
-    def save(self, folder: Path) -> None:
-        (folder / "trial.json").write_text(json.dumps(self))
-
-    @staticmethod
-    def read(folder: Path) -> TrialSpec:
-        return TrialSpec(*json.loads((folder / "trial.json").read_bytes()))
-
 
 def serve(run_folder: str, channel: str) -> NoReturn:
     """The main function of the template that trials are forked from."""
@@ -144,20 +136,22 @@ def serve(run_folder: str, channel: str) -> NoReturn:
     for stream in 1, 2:
         redirect(stream, Path(forked.folder, "output"))
     serving.forget_our_hash_seed()
-    if (spec := TrialSpec.read(Path(forked.folder))).in_new_interpreter:
+    if (spec := memo.read(forked.shared[0])).in_new_interpreter:
         environment.apply(spec.variables)
-        os.set_inheritable(forked.channel, True)
+        for descriptor in forked.channel, forked.shared[0]:
+            os.set_inheritable(descriptor, True)
         command = python.command(
-            __name__, "run", forked.folder, forked.channel,
+            __name__, "run", forked.folder, forked.channel, forked.shared[0],
             path=sys.path, flags=cpython.interpreter_flags(),
         )  # fmt: skip
         os.execv(sys.executable, command)
     lifecycle.reset_after_fork(preloader)
-    run(forked.folder, str(forked.channel), preloader)
+    run(forked.folder, str(forked.channel), str(forked.shared[0]), preloader)
 
 
-def run(folder: str, descriptor: str, preloader: Preloader | None = None) -> NoReturn:
-    arguments, target, order, *_ = TrialSpec.read(Path(folder))
+def run(folder: str, descriptor: str, spec: str, preloader: Preloader | None = None) -> NoReturn:
+    arguments, target, order, *_ = memo.read(int(spec))
+    os.close(int(spec))
     channel, preloader = Channel(adopt(int(descriptor))), preloader or Preloader()
     HiddenModules(preloader, channel.send)
     sys.argv[:] = ["pytest", *arguments]

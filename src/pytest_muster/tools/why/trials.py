@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_muster.controller.start_policy import StartPolicy
-from pytest_muster.processes import tree
+from pytest_muster.processes import memo, tree
 from pytest_muster.processes.output import tail
 from pytest_muster.processes.reaper import Exited
 from pytest_muster.processes.supervisor import GangProcesses, Gone
@@ -65,10 +66,11 @@ class Trials:
         policy, supervisor = self.policy, self.policy.templates.supervisor
         folder = supervisor.folder / str(self.count)
         folder.mkdir()
-        spec.save(folder)
         recipe = policy.recipe_for(Shape())
         template = policy.templates.get(recipe)
-        gang = supervisor.start(template, folder, 1)
+        memo.write(descriptor := memo.nameless_file(), spec)
+        gang = supervisor.start(template, folder, 1, [descriptor])
+        os.close(descriptor)
         try:
             trial, stale = self._watch(gang, folder)
         finally:
