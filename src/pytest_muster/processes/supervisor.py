@@ -207,7 +207,7 @@ class Supervisor:
         for (_, theirs), tickets in zip(pairs[1:], gang.tickets, strict=True):
             descriptors += theirs.fileno(), tickets.reader.fileno()
         if shared:
-            parent.channel.try_send(template.Share(), shared)
+            parent.channel.try_send(template.ShareWithRanks(), shared)
         parent.channel.try_send(template.Fork(str(folder)), descriptors)
         for rank, (ours, theirs) in enumerate(pairs, start=-1):
             theirs.close()

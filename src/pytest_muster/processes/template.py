@@ -18,7 +18,7 @@ class Fork(NamedTuple):
     folder: str
 
 
-class Share(NamedTuple):
+class ShareWithRanks(NamedTuple):
     """Carries descriptors for every rank of the next gang. A large gang's `Fork` has no room."""
 
 
@@ -73,7 +73,7 @@ def serve(channel: Channel, folder: str, load: Callable[[Any], Unsafe | None]) -
             case Fork() | ForkTemplate() if (pid := _try_to_fork()) != 0:
                 if pid:
                     children.add(pid)
-            case Share():
+            case ShareWithRanks():
                 shared = descriptors
                 continue
             case Fork(gang_folder):
