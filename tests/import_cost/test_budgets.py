@@ -46,6 +46,7 @@ def test_tables_add_to_the_common_budget(tmp_path):
         ("[tool.muster.imports.'import']", "neither a module nor a statement"),
         ("[tool.muster.imports.a]\n[tool.muster.imports.'import a']", "two tables"),
         ("[tool.muster]\nimports = ['lib']", "must be a table"),
+        pytest.param("a = " + "[" * 5000 + "]" * 5000, "pyproject.toml: ", id="deep"),
         ("[tool.muster", "pyproject.toml: "),
     ],
 )

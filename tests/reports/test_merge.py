@@ -54,6 +54,10 @@ def test_any_runners_reports_get_fresh_totals(merge, out):
         ('status="notrun" result="cancelled"', "", "not_run"),
         ('status="run" result="skipped"', "", "skipped"),
         ('status="notrun" result="suppressed"', "", "skipped"),
+        ('status="broken"', "", "error"),
+        ('status="run" result="2"', "", "error"),
+        ('status="PASSED"', "", "passed"),
+        ("", "<aborted/>", "error"),
         ('status="disabled"', "", "skipped"),
         ('status="run" result="completed"', "", "passed"),
         ('status="run" result="completed"', "<failure/>", "failed"),
@@ -67,6 +71,25 @@ def test_a_verdict_in_an_attribute(merge, out, attributes, body, verdict):
     assert merge(text).counts[verdict] == 1
     without_attributes = re.sub(r' (status|result)=".*?"', "", out.read_text())
     assert merge(without_attributes).counts[verdict] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "red"),
+    [
+        (f'<testsuite failures="1">{cases("a")}</testsuite>', 1),
+        ('<testsuite tests="4" errors="2"/>', 1),
+        (f'<testsuite failures="1" errors="1">{cases("a:fail")}</testsuite>', 2),
+        (f'<testsuites errors="1"><testsuite errors="0">{cases("a")}</testsuite></testsuites>', 1),
+        ('<testsuites failures="3"><testsuite failures="3"/></testsuites>', 1),
+        (f'<testsuites errors="1"><testsuite>{cases("a:fail")}</testsuite></testsuites>', 1),
+        (f'<testsuite failures="" errors="0">{cases("a")}</testsuite>', 0),
+    ],
+)
+def test_failures_that_only_totals_give_are_kept_once(merge, out, text, red):
+    merge(text)
+    assert sum(totals(out)[1:3]) == red
+    merge(out.read_bytes(), report("a"))
+    assert sum(totals(out)[1:3]) == red
 
 
 def test_a_failure_in_an_attribute_is_kept_as_an_earlier_attempt(merge, out):
@@ -113,7 +136,7 @@ def test_an_unreadable_file_is_named_and_the_rest_is_kept(merge, out, monkeypatc
         ("error fail pass", "t flakyError flakyFailure"),
         ("error fail", "t failure rerunError system-out"),
         ("fail pass error", "t properties error rerunFailure"),
-        ("fail skip", "t skipped flakyFailure"),
+        ("fail skip", "t failure system-out"),
         ("fail unrun", "t failure system-out"),
         ("pass unrun", "t"),
         ("unrun pass", "t"),

@@ -104,7 +104,7 @@ def test_an_interrupted_run_and_its_resumption(suite, page):
 @pytest.mark.slow
 def test_a_killed_run_leaves_no_old_page_and_can_be_reported(suite, page, browser):
     suite.write(test_it=SLEEPER)
-    suite.file("out/page.html", "all green")
+    suite.pytest(PAGE, "-k", "quick")
     process = suite.start(PAGE, "--muster-workers=1")
     wait_until_asleep(suite)
     process.kill()

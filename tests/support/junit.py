@@ -23,7 +23,7 @@ def cases(text):
 def report(text, properties=None):
     listed = "".join(f'<property name="{k}" value="{v}"/>' for k, v in (properties or {}).items())
     return (
-        f'<testsuites><testsuite name="pytest" tests="99" failures="99">'
+        f'<testsuites><testsuite name="pytest" tests="99">'
         f"<properties>{listed}</properties>{cases(text)}</testsuite></testsuites>"
     )
 

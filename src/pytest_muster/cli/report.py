@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 from pytest_muster.cli.common import OK, CommandError, Parser, show, show_json, tally, writing
 from pytest_muster.cli.recorded import add_history_option, find_history, open_history
 from pytest_muster.history.location import Location, files_of
-from pytest_muster.history.records import Metric, Run
+from pytest_muster.history.records import Metric, Run, segments_of
 from pytest_muster.history.store import runs, tables
 from pytest_muster.history.summary import describe
 from pytest_muster.reports.junit.cases import verdict
@@ -70,7 +70,16 @@ def _read_run(history: Location, wanted: int | None) -> Run:
             raise CommandError(f"the history {history} holds no run")
         if wanted is not None and wanted not in ids:
             raise CommandError(f"there is no run {wanted}; `muster history runs` lists those kept")
-        return runs.read(db, wanted or ids[0])
+        if wanted:
+            return runs.read(db, wanted)
+        last = runs.read(db, ids[0])
+        if not last.tests:
+            # The run before those that failed to start may have been resumed since.
+            known = (runs.read(db, each, with_attempts=False) for each in ids)
+            earlier = next((run for run in known if run.tests), None)
+            if earlier and segments_of(earlier)[-1].began > last.started:
+                return runs.read(db, earlier.id)
+        return last
 
 
 def _metrics_up_to(run: Run, history: Location) -> list[Metric]:

@@ -10,7 +10,7 @@ from typing import Any
 from pytest_muster.history.records import Run, UsagePeriod
 from pytest_muster.history.summary import summaries_of
 from pytest_muster.reports.timeline import Timeline, timeline_of
-from pytest_muster.util.files import atomic_write
+from pytest_muster.util.outputs import TRACE, write_output
 from pytest_muster.util.text import one_line
 
 Event = dict[str, Any]
@@ -18,7 +18,7 @@ Event = dict[str, Any]
 
 def write_trace(run: Run, path: Path) -> None:
     lines = ",\n".join(map(json.JSONEncoder(separators=(",", ":")).encode, _events(run)))
-    with atomic_write(path) as file:
+    with write_output(path, TRACE) as file:
         file.write(f'{{"displayTimeUnit":"ms","traceEvents":[\n{lines}\n]}}\n'.encode())
 
 

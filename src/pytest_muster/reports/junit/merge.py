@@ -137,8 +137,13 @@ class _Merger:
 
 
 def _supersede(earlier: Element, later: Element) -> Element:
+    # Only a pass clears a failure, because a skip does not repeat what failed.
+    evades = verdict(earlier) in ("failed", "error") and verdict(later) in ("skipped", "xfailed")
     if verdict(later) == "not_run":
         earlier, later = later, earlier
+    elif evades:
+        add_earlier(earlier, as_earlier_attempts(later))
+        return earlier
     add_earlier(later, as_earlier_attempts(earlier))
     # Surefire has no element for an earlier attempt that did not fail.
     if verdict(earlier) not in ("failed", "error", "not_run", verdict(later)):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from pytest_muster.reports.junit.cases import NOT_RUN, add_earlier, result, verdict
+from pytest_muster.reports.junit.cases import NOT_RUN, add_earlier, own_case, result, verdict
 from pytest_muster.reports.junit.suites import Key, Suite, seconds_of
 
 MAX_BYTES = 256 * 2**20
@@ -27,6 +26,9 @@ _STATUS_WORDS = {
         "skip", "skipped", "notrun", "disabled", "suppressed", "filtered", "ignored", "pending",
     },
 }  # fmt: skip
+_PASSING_WORDS = {"pass", "passed", "ok", "success", "successful", "succeeded", "run", "completed"}
+_KNOWN_WORDS = _PASSING_WORDS.union(*_STATUS_WORDS.values())
+_OTHER_TAGS = _KNOWN_WORDS - _PASSING_WORDS - {"failure", "error", "skipped"}
 # CTest fails its run for these messages, yet writes them as skips.
 _COULD_NOT_START = (
     "Unable to find executable",
@@ -53,7 +55,7 @@ def read_report(path: Path) -> list[Suite]:
         raise UnreadableError(f"{path}: {error}") from None
     if root.tag not in _SUITE_TAGS:
         raise UnreadableError(f"{path}: expected <testsuites> or <testsuite>, not <{root.tag}>")
-    return list(_flatten(root, str(path)))
+    return _flatten(root, str(path))[0]
 
 
 def _parse(path: Path) -> Element:
@@ -97,7 +99,8 @@ def _contents(path: Path) -> bytes:
     raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
 
 
-def _flatten(element: Element, source: str) -> Iterator[Suite]:
+def _flatten(element: Element, source: str) -> tuple[list[Suite], int]:
+    """Return the suites in `element`, and how many failures and errors they account for."""
     suite = Suite(element.attrib, source=source)
     nested = []
     for child in element:
@@ -116,15 +119,37 @@ def _flatten(element: Element, source: str) -> Iterator[Suite]:
             suite.extras.append(child)
     _join_teardown_errors(suite)
     _join_reruns(suite)
-    if not suite.is_empty() or (element.tag == "testsuite" and not nested):
-        yield suite
-    for child in nested:
-        yield from _flatten(child, source)
+    inner = [_flatten(child, source) for child in nested]
+    # Totals count each failed subtest, and include those of nested suites.
+    found = sum(child.tag in ("failure", "error") for case in suite.cases for child in case)
+    found += sum(count for _, count in inner)
+    failures = max(_total(element, "failures"), _total(element, "failed"))
+    declared = failures + _total(element, "errors")
+    if declared > found:
+        message = (
+            f"the suite's totals give {declared} failed or in error, but its cases show {found}"
+        )
+        name = f"totals of {element.get('name') or Path(source).name}"
+        suite.cases.append(
+            own_case(name, result("failure" if failures > found else "error", message))
+        )
+    is_kept = not suite.is_empty() or (element.tag == "testsuite" and not nested)
+    return [suite] * is_kept + [each for suites, _ in inner for each in suites], max(
+        found, declared
+    )
+
+
+def _total(element: Element, name: str) -> int:
+    number = re.match(r"\s*\+?(\d{1,18})", element.get(name, ""))
+    return int(number[1]) if number else 0
 
 
 def _add_result_for_status(case: Element) -> None:
     """Retries and most readers of JUnit look only at elements, so an attribute is not enough."""
-    statuses = {name: text for name in ("status", "result") if (text := case.get(name))}
+    statuses = {name: text for name in ("status", "result") if (text := case.get(name, "").strip())}
+    if not statuses:
+        # Some runners name an element of their own after the verdict, such as <aborted/>.
+        statuses = {f"<{each.tag}>": each.tag for each in case if each.tag in _OTHER_TAGS}
     if not statuses:
         return
     elements = [child for child in case if child.tag in ("failure", "error", "skipped")]
@@ -135,7 +160,9 @@ def _add_result_for_status(case: Element) -> None:
         return
     for (tag, kind), words in _STATUS_WORDS.items():
         for name, text in statuses.items():
-            if re.sub("[^a-z]", "", text.lower()) in words:
+            word = re.sub(r"[\s_-]", "", text.lower())
+            # Nothing says that a test with an unknown status has passed.
+            if word in words or (tag == "error" and word not in _KNOWN_WORDS):
                 place = int(len(case) > 0 and case[0].tag == "properties")
                 case.insert(place, result(tag, f"its {name} is {text}", kind=kind))
                 return

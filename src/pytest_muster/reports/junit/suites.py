@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
 from pytest_muster.reports.junit.cases import VERDICTS, own_case, result, verdict, xml_text
-from pytest_muster.util.files import atomic_write
+from pytest_muster.util.outputs import JUNIT, write_output
 
 Key = tuple[str, str]
 
@@ -46,7 +46,7 @@ def count_verdicts(suites: Iterable[Suite]) -> dict[str, int]:
 def write_report(suites: Sequence[Suite], path: Path) -> None:
     root = Element("testsuites", _totals(suites))
     root.extend([_element(suite) for suite in suites])
-    with atomic_write(path) as stream:
+    with write_output(path, JUNIT) as stream:
         ElementTree(root).write(stream, encoding="utf-8", xml_declaration=True)
 
 

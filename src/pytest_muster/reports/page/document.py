@@ -16,6 +16,7 @@ from urllib.parse import quote
 from pytest_muster.history.records import Metric, Run
 from pytest_muster.reports.page.content import content_of
 from pytest_muster.util.files import atomic_write
+from pytest_muster.util.outputs import PAGE, write_output
 from pytest_muster.util.text import one_line
 
 _SCRIPTS = ("format", "model", "attempts", "summary", "timeline", "lists", "trends", "main")
@@ -37,7 +38,7 @@ def write_document(path: Path, body: str, script: str = "") -> None:
     text = Template(_asset("frame.html")).substitute(
         style=style, style_digest=_digest(style), script_digest=_digest(script), body=body
     )
-    with atomic_write(path) as file:
+    with write_output(path, PAGE) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
 
 
@@ -72,7 +73,7 @@ class CaseList:
         try:
             cases = json.loads(self._state.read_bytes())[self._job]
             return {link: (str(a), str(b), str(c)) for link, (a, b, c) in cases.items()}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return {}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Generator
@@ -19,9 +20,13 @@ from pytest_muster.history.records import CASE, JOB, Metric, Run
 from pytest_muster.keys import SUITE_PROPERTIES
 from pytest_muster.reports.page.content import tally_of
 from pytest_muster.reports.page.document import CaseList, write_document, write_page
+from pytest_muster.util.outputs import PAGE, check_output, is_stream
 
 _UNFINISHED = """<main><h1>This run is still going, or was killed</h1>
-<p><code>muster report --html FILE</code> shows what its history holds so far.</p></main>"""
+<p>Or it could not start, and its log says why.
+<code>muster report --html FILE</code> shows what its history holds so far.</p></main>"""
+_NO_WORKERS = """<main><h1>This run has no page</h1>
+<p>It had no workers, so its verdicts are only in its log and its JUnit report.</p></main>"""
 
 
 def page_path(config: pytest.Config) -> Path:
@@ -34,40 +39,51 @@ def page_path(config: pytest.Config) -> Path:
             raise ValueError("expected a file, and this is a folder")
         if path.suffix == ".py":  # `--muster-html test_ops.py` would overwrite the tests.
             raise ValueError("expected the file to write the page to, and this is Python's")
-        if os.path.realpath(path) == os.path.realpath(str(history_location(config))):
-            raise ValueError("this is the history; name another file")
+        # A bad place for the history is refused later, when the last page is gone.
+        with contextlib.suppress(pytest.UsageError):
+            if os.path.realpath(path) == os.path.realpath(str(history_location(config))):
+                raise ValueError("this is the history; name another file")
+        try:
+            check_output(path, PAGE)
+        except OSError as error:
+            raise ValueError(error.strerror) from None
         return path
 
     return options.read(config, "html", parse, base)
 
 
+def _case_list(config: pytest.Config, named: Path) -> CaseList | None:
+    properties = config.stash.get(SUITE_PROPERTIES, {})
+    return CaseList(named, properties[JOB], properties.get(CASE, "")) if JOB in properties else None
+
+
+def replace_last_page(config: pytest.Config, *, has_workers: bool) -> None:
+    """Put a notice in the page's place, or a run that writes none would leave a green one."""
+    named = page_path(config)
+    cases = _case_list(config, named)
+    path = cases.page if cases else named
+    try:
+        if cases:
+            cases.set_result("still going, or killed" if has_workers else "no page", is_ok=False)
+        if not is_stream(path):
+            write_document(path, _UNFINISHED if has_workers else _NO_WORKERS)
+    except OSError as error:
+        reason = "a part of its path is a file" if type(error) is FileExistsError else None
+        message = f"--muster-html: cannot write {named}: {reason or error.strerror}"
+        raise pytest.UsageError(message) from None
+
+
 class Page:
-    """Owns the page's file: a placeholder while the run lasts, and the report when it ends."""
+    """Writes the report over the notice that `replace_last_page` has left."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._history: History = config.stash[keys.HISTORY]
         self._history.keep_run()
-        self._path = named = page_path(config)
-        self._cases: CaseList | None = None
+        named = page_path(config)
+        self._cases = _case_list(config, named)
+        self._path = self._cases.page if self._cases else named
         self._remark, self._has_failed = "", False
-        if JOB in (properties := config.stash.get(SUITE_PROPERTIES, {})):
-            self._cases = CaseList(named, properties[JOB], properties.get(CASE, ""))
-            self._path = self._cases.page
-        # Without a placeholder, a run that is killed would leave the last run's green page.
-        try:
-            if self._cases:
-                self._cases.set_result("still going, or killed", is_ok=False)
-            if not self._is_stream():
-                write_document(self._path, _UNFINISHED)
-        except OSError as error:
-            reason = "a part of its path is a file" if type(error) is FileExistsError else None
-            message = f"--muster-html: cannot write {named}: {reason or error.strerror}"
-            raise pytest.UsageError(message) from None
-
-    def _is_stream(self) -> bool:
-        """A pipe or a terminal can take only one page."""
-        return self._path.is_fifo() or self._path.is_char_device()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
@@ -80,7 +96,7 @@ class Page:
         self._write(run, metrics)
 
         def correct(exit_code: int) -> None:
-            if exit_code != run.exit_code and not self._is_stream():
+            if exit_code != run.exit_code and not is_stream(self._path):
                 self._write(replace(run, exit_code=exit_code), metrics)
 
         at_exit(session, correct)

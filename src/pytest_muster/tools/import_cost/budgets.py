@@ -107,6 +107,8 @@ def read_budgets(pyproject: Path) -> tuple[Budget, dict[str, Budget]]:
         return common, _budgets_in(table, "", common)
     except OSError as error:
         raise ValueError(f"cannot read {pyproject}: {error.strerror}") from None
+    except RecursionError:
+        raise ValueError(f"{pyproject}: is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"{pyproject}: {error}") from None
 
