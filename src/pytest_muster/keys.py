@@ -41,6 +41,8 @@ MARKER_ALIASES = pytest.StashKey[Any]()
 RANK_INFO = pytest.StashKey[RankInfo]()
 # Set in a worker that collects for itself, and so must not start workers of its own.
 IN_WORKER = pytest.StashKey[bool]()
+# A session of `muster why` or `muster doctor` leaves the reports of real runs alone.
+IS_TRIAL = pytest.StashKey[bool]()
 # The controller's history, and the attribute of a report that holds metrics.
 HISTORY = pytest.StashKey[Any]()
 METRICS = "muster_metrics"

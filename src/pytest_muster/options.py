@@ -64,6 +64,10 @@ _INI_DEFAULTS = {"unset_env": ["RUN_NAME COMPOSER_RUN_NAME"]}
 # Any of these makes a run load the selection plugin.
 SELECTION = ("waives", "waives-check", "list", "prefix", "shard", "opt_in", "enable")
 ORCHESTRATION = ("mpi_pool_sizes", "ray_cpus", "orchestrator_keywords")
+_RUNS_NO_TEST = (
+    "collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test",
+    "setuponly", "setupplan", "cacheshow",
+)  # fmt: skip
 
 
 def _flag(name: str) -> str:
@@ -109,6 +113,11 @@ def is_set(config: pytest.Config, name: str = "") -> bool:
 def wants_controller(config: pytest.Config) -> bool:
     """Whether `--muster` is given, or an option that means nothing without it."""
     return any(is_set(config, name) for name in ("", "resume", "html", "ray", "debug"))
+
+
+def runs_tests(given: object) -> bool:
+    """Whether pytest's parsed options let tests run."""
+    return not any(getattr(given, name, None) for name in _RUNS_NO_TEST)
 
 
 def read_all(config: pytest.Config, name: str, parse: Callable[[str], T]) -> list[T]:

@@ -19,10 +19,6 @@ _MARKERS = (
 _TIMEOUT_MARKER = "timeout(seconds, func_only=False): fail the test if it runs for longer"
 _CONTROLLER = "muster-controller"
 _IN_PROCESS = {"usepdb": "--pdb", "trace": "--trace"}
-_RUNS_NO_TEST = (
-    "collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test",
-    "setuponly", "setupplan", "cacheshow",
-)  # fmt: skip
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -50,19 +46,23 @@ def _take_control(config: pytest.Config, *, is_late: bool) -> None:
     given = config.known_args_namespace
     if not options.wants_controller(config) or keys.IN_WORKER in config.stash:
         return
-    if any(getattr(given, name, None) for name in (*_IN_PROCESS, *_RUNS_NO_TEST)):
-        return
-    if getattr(given, "numprocesses", None) == 0:
+    has_workers = getattr(given, "numprocesses", None) != 0
+    has_workers &= not any(getattr(given, name, None) for name in _IN_PROCESS)
+    _skip_assertion_rewriting()
+    if keys.IS_TRIAL not in config.stash:
+        from pytest_muster.reports.last_run import replace_reports
+
+        replace_reports(config, has_workers=has_workers)
+    if not (options.runs_tests(given) and has_workers):
         return
     if os.name != "posix":
         raise pytest.UsageError("--muster needs Linux, or another POSIX system")
-    _skip_assertion_rewriting()
     from pytest_muster.config.run_notes import Errors
     from pytest_muster.controller.plugin import Controller
 
     config.pluginmanager.register(Controller(config, is_late=is_late), _CONTROLLER)
     config.pluginmanager.register(Errors(config))
-    if options.is_set(config, "html"):
+    if options.is_set(config, "html") and keys.IS_TRIAL not in config.stash:
         from pytest_muster.reports.page.plugin import Page
 
         config.pluginmanager.register(Page(config))
@@ -93,6 +93,12 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 def pytest_configure(config: pytest.Config) -> None:
     plugins = config.pluginmanager
     plugins.register(fixtures)
+    report = getattr(config.option, "xmlpath", None)
+    is_moved = report != getattr(config.known_args_namespace, "xmlpath", None)
+    if is_moved and plugins.hasplugin(_CONTROLLER) and keys.IS_TRIAL not in config.stash:
+        from pytest_muster.reports.last_run import replace_junit
+
+        replace_junit(config, report, runs_tests=True)  # A conftest file has chosen this path.
     if not _is_served(config):
         plugins.register(fixtures.MetricsHook(config))
     selects = any(options.is_set(config, name) for name in options.SELECTION)
@@ -186,7 +192,7 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
     result = yield
     config = session.config
-    if _is_served(config) or any(getattr(config.option, name, None) for name in _RUNS_NO_TEST):
+    if _is_served(config) or not options.runs_tests(config.option):
         return result
     if config.hook.pytest_muster_needs.get_hookimpls() or _may_ask(config, session.items):
         _skip_assertion_rewriting()

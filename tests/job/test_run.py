@@ -260,7 +260,7 @@ def test_the_value_of_an_option_is_no_part_of_the_case(suite):
         ("# none\nfull:H100/test_a.py", "-q", 5, "has no case for this machine"),
         ("test_a.py", "-Sgone.txt", 4, "gone.txt: cannot be read"),
         ("test_a.py", "--muster-retries=x", 4, "--muster-retries=x: expected"),
-        ("test_a.py", "--junitxml=cases.txt", 4, "cases.txt is also an input"),
+        ("test_a.py", "--junitxml=cases.txt", 4, "is not a JUnit report"),
         ("test_a.py", "--output-dir=cases.txt", 4, "cannot write to cases.txt"),
     ],
 )

@@ -15,7 +15,7 @@ from pytest_muster.history.store import profiles, runs, tables
 from pytest_muster.history.store.database import Database
 from pytest_muster.history.summary import describe
 from pytest_muster.metrics import trends
-from pytest_muster.util.files import atomic_write
+from pytest_muster.util.outputs import DURATIONS, METRICS, PROFILE, write_output
 from pytest_muster.util.sizes import format_size
 
 Item = dict[str, Any]  # one row of a list, ready for JSON
@@ -101,7 +101,7 @@ def _metrics(history: Location, options: argparse.Namespace) -> int:
         write_out(trends.csv_file(recorded))
     elif options.csv:
         path = Path(options.csv)
-        with writing(path, inputs=files_of(history)), atomic_write(path) as file:
+        with writing(path, inputs=files_of(history)), write_output(path, METRICS) as file:
             file.write(trends.csv_file(recorded))
     if options.json:
         show_json({"metrics": [trends.as_item(each) for each in recorded]})
@@ -116,11 +116,12 @@ def _export(history: Location, durations: Path | None, profile: Path | None) -> 
         with open_history(history) as db:
             data = export.durations_file(db)
         write_out(data)
-    for path, make in ((durations, export.durations_file), (profile, export.profile_file)):
+    outputs = (durations, export.durations_file, DURATIONS), (profile, export.profile_file, PROFILE)
+    for path, make, kind in outputs:
         if path:
             with open_history(history) as db:
                 data = make(db)
-            with writing(path, inputs=files_of(history)), atomic_write(path) as file:
+            with writing(path, inputs=files_of(history)), write_output(path, kind) as file:
                 file.write(data)
     return OK
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -40,3 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(module.main(list(arguments[1:])))
     except CommandError as error:
         return fail(str(error))
+    except RecursionError as error:
+        # pytest reads the suite's TOML file itself, with a parser that recurses.
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not any(str(each.f_globals.get("__name__")).startswith("toml") for each in frames):
+            raise
+        return fail("pytest's TOML configuration file is nested too deeply")

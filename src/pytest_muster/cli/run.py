@@ -18,6 +18,7 @@ from pytest_muster.config.settings import Settings
 from pytest_muster.history import location
 from pytest_muster.history.records import JOB
 from pytest_muster.reports.junit.suites import count_verdicts
+from pytest_muster.reports.last_run import replace_reports
 from pytest_muster.reports.page.plugin import page_path
 from pytest_muster.selection.plugin import files_of
 from pytest_muster.tools.ci.factors import ParallelFactors
@@ -82,6 +83,8 @@ def _main(flags: argparse.Namespace, common: list[str]) -> int:
             show([f"muster run: {text}"])
 
     config = read_configuration(common)
+    if not flags.dry_run:
+        replace_reports(config, has_workers=True, junit=flags.junitxml)
     Settings.read(config)  # A bad option is then one error, and not one for each case.
     page_path(config)
     planner = JobPlanner(config, common)

@@ -30,6 +30,7 @@ from pytest_muster.keys import SUITE_PROPERTIES
 from pytest_muster.node.host import Host, describe, gpu_model, gpu_sizes
 from pytest_muster.node.transport import LocalTransport, Transport
 from pytest_muster.protocol.spec import Invocation
+from pytest_muster.reports.early_end import EarlyEnd
 from pytest_muster.reports.terminal import Terminal
 from pytest_muster.startup import insulation, program
 from pytest_muster.startup.inert_files import InertFiles
@@ -56,6 +57,9 @@ class Controller:
         is_restartable = settings.mode == "preload" and program.is_pytest_itself()
         environment = config.stash[keys.INITIAL_STATE].environment
         restart = program.Restart(config, environment) if is_restartable else None
+        config.pluginmanager.register(
+            EarlyEnd(config, settings, lambda: not (self._terminal or (restart and restart.is_due)))
+        )
         self._objects = PluginObjects(config)
         self._identities = Identities(config)
         self._inert_files = InertFiles()

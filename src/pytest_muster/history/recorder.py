@@ -127,7 +127,7 @@ class History:
 
         def find(db: Database) -> Run | None:
             known = (runs.read(db, run, with_attempts=False) for run in runs.newest_ids(db))
-            chosen = resume.choose(known, tests, prefix, properties)
+            chosen = resume.choose((run for run in known if run.tests), tests, prefix, properties)
             run = runs.read(db, chosen.id) if chosen else None
             return run if run and exit_is_explained(run) else None
 

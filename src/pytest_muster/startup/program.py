@@ -82,6 +82,10 @@ class Restart:
         self._is_due = False
         atexit.register(self._at_exit)  # It runs after the handlers that the suite registers.
 
+    @property
+    def is_due(self) -> bool:
+        return self._is_due
+
     def now(self) -> NoReturn:
         """Replace this process at once. No code of the user's may be running."""
         tree.kill_descendants()

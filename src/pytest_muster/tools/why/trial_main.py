@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
+from pytest_muster import keys
 from pytest_muster.compat import cpython, pytest_internals, xdist
 from pytest_muster.config.ids import bare_id
 from pytest_muster.processes import python
@@ -55,6 +56,7 @@ class NoSideEffects:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        early_config.stash[keys.IS_TRIAL] = True
         given = early_config.known_args_namespace
         self._overrule(given)
         self.given_processes = getattr(given, "numprocesses", None)
