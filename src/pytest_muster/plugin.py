@@ -189,18 +189,13 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
     return report
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_collection_modifyitems(
-    config: pytest.Config, items: list[pytest.Item]
-) -> Generator[None]:
+@pytest.hookimpl(trylast=True)
+def pytest_itemcollected(item: pytest.Item) -> None:
     # A marker on a test function has loaded the aliases. One on a parameter has not.
-    marks = (mark.name for item in items for mark in item.own_markers)
-    if keys.MARKER_ALIASES not in config.stash and "ranks" not in marks:
-        return (yield)
-    from pytest_muster.selection.world_size import keeping_tests_with_ranks
+    if keys.MARKER_ALIASES in item.config.stash or any(m.name == "ranks" for m in item.own_markers):
+        from pytest_muster.selection.world_size import keep_tests_with_ranks
 
-    with keeping_tests_with_ranks(config, items):
-        return (yield)
+        keep_tests_with_ranks(item.config)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

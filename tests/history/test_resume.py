@@ -227,20 +227,22 @@ def test_a_skip_or_an_excuse_that_was_lifted_is_not_carried_over(suite):
     assert len(suite.notes()) == 1
 
 
-@pytest.mark.parametrize("change", ["code", "code in git", "data", "option", "output"])
+@pytest.mark.parametrize("change", ["code", "code in git", "page in git", "data", "option", "output"])
 def test_results_are_replayed_only_while_they_hold(suite, change):
     suite.write(test_a=passing("a") + "def test_bad(): assert 0\n" + passing("z"), lib="N = 1")
     suite.file("expected.json", "1")
     suite.file("progress.txt", "1")
-    if change == "code in git":
+    suite.file("page.html", "old")
+    if change.endswith("in git"):
         commit(suite)
-        subprocess.run(["git", "add", "lib.py"], cwd=suite.root, check=True)
+        subprocess.run(["git", "add", "lib.py", "page.html"], cwd=suite.root, check=True)
         commit(suite)
     suite.run(ONE, "-x")
     if change.startswith("code"):
         suite.write(lib="N = 2")
     suite.file("expected.json", "2" if change == "data" else "1")
     suite.file("progress.txt", "12")
+    suite.file("page.html", "new" if change in ("page in git", "output") else "old")
     suite.file("result.json", "{}")
     suite.run("--muster-resume", "-v", *["-Werror::UserWarning"] * (change == "option"))
     assert suite.notes("ran").count(("a",)) == (1 if change == "output" else 2)

@@ -77,9 +77,16 @@ def test_many_retries_share_a_process_that_has_run_no_first_try(suite):
     """
     )
     assert suite.run(RETRY).summary == "1 failed, 29 passed"
-    *shared, last = suite.notes("retry")
-    assert (len(shared), len(set(shared))) == (30, 1)
-    assert len({*suite.notes("first"), shared[0], last}) == len(set(suite.notes("first"))) + 2
+    shared, lone = suite.notes("retry")[:30], suite.notes("retry")[30:]
+    assert (len(set(shared)), len(set(lone))) == (1, 2)
+    assert set(suite.notes("first")).isdisjoint([*shared, *lone])
+
+
+def test_sharing_a_process_never_makes_a_retry_fail_a_run(suite):
+    test = "def test_it(number): seen.append(number); assert len(seen) == 1"
+    suite.write(test_it=f"seen = []\n@pytest.mark.parametrize('number', range(11))\n{test}")
+    result = suite.run("--muster-retries=1", "--muster-workers=1")
+    assert (result.code, result.summary) == (0, "11 passed")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +128,7 @@ KEEPS_ITS_SIZE = """
 HOOKS = {
     "reads it in the hook": {"announce": "config.hook.pytest_deselected(items=[i for i in items if not is_kept(i)])"},
     "reads it at import": {"at_import": "SIZE = int(os.getenv('WORLD_SIZE', 1))", "size": "SIZE"},
-    "is a wrapper": {"decorator": "@pytest.hookimpl(hookwrapper=True)", "pause": "yield"},
+    "is a wrapper": {"decorator": "@pytest.hookimpl(hookwrapper=True, tryfirst=True)", "pause": "yield"},
 }  # fmt: skip
 SIZED = """
     def test_single(): pass
@@ -145,6 +152,15 @@ def test_tests_that_a_hook_drops_for_their_world_size_run(suite, hook, args):
     result = suite.pytest(*args)
     assert result.verdicts == {"test_single": "passed", "test_pair": "failure", "test_never": "skipped"}  # fmt: skip
     assert "deselected" not in result.summary
+
+
+def test_a_hook_that_does_not_look_at_the_world_size_is_left_alone(suite):
+    conftest = """
+        def helper(): return os.getenv("WORLD_SIZE")
+        def pytest_collection_modifyitems(items): del items[1:]
+    """
+    suite.write(conftest=conftest, test_it=SIZED)
+    assert suite.run().verdicts == {"test_single": "passed"}
 
 
 def test_the_users_own_choice_of_tests_holds(suite):

@@ -12,7 +12,7 @@ from pytest_muster.startup.imports import Import
 from pytest_muster.startup.preloading import ImportList
 
 _NAME = re.compile(
-    r"(TOKEN|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|PRIVATE|SECRET)KEY"
+    r"(TOKENS?|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|PRIVATE|SECRET)KEY"
     r"|(?<![A-Z])(KEYS?|PASS|PAT|AUTH|AUTHORIZATION|CREDS|DSN|JWT|COOKIES?|WEBHOOK|BEARER)|_PWD"
     r"|CONNECTION_STRING)(?![A-Z])",
     re.IGNORECASE,
@@ -27,7 +27,8 @@ _SHORTEST_COPY = 8  # A shorter value turns up inside others by chance.
 
 
 def _looks_secret(name: str, value: str) -> bool:
-    return value.lower() not in _SWITCHES and bool(_NAME.search(name) or _VALUE.search(value))
+    is_setting = value.lower() in _SWITCHES or (value.isdigit() and name.upper().endswith("TOKENS"))
+    return not is_setting and bool(_NAME.search(name) or _VALUE.search(value))
 
 
 class Secrets:
@@ -39,6 +40,7 @@ class Secrets:
             for name, value in shell.items()
             if name not in allowed and _looks_secret(name, value)
             if len(value) >= _SHORTEST_COPY and not value.startswith("/")
+            if not (value.isalpha() and value.islower())  # A word such as postgres has other uses.
         ]
 
     def _is_withheld(self, name: str, value: str) -> bool:

@@ -97,12 +97,13 @@ def reporting_hooks_of_others(config: pytest.Config) -> list[Any]:
     return [getattr(config.hook, name) for name in _REPORTING if of_others(config, name)]
 
 
-def around_calls(hook: Any, context: AbstractContextManager[None]) -> None:
+def around_calls(hook: Any, context: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """Run each call of a hook inside a context, which is made from the hook's arguments."""
     call = hook._hookexec
 
-    def within_context(*arguments: object) -> object:
-        with context:
-            return call(*arguments)
+    def within_context(name: str, methods: object, arguments: object, first_result: bool) -> object:
+        with context(arguments):
+            return call(name, methods, arguments, first_result)
 
     hook._hookexec = within_context
 

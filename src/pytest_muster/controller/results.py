@@ -81,6 +81,10 @@ class Results:
         self._rebuild = pytest_internals.ReportReader(publisher.config)
         self._earlier: dict[int, list[PreviousAttempt]] = {}
         self._retries: list[int] = []
+        self._sharing: set[int] = set()  # Their retries run in one process.
+        self._unconfirmed: dict[int, tuple[Verdict, RunningTest]] = {}  # They failed there.
+        self._confirming: int | None = None
+        self._has_failed_alone = False
         self._unexpected: set[str] = set()
         self._flushed = 0.0
 
@@ -109,24 +113,42 @@ class Results:
             last.user_properties = [*last.user_properties, (NODE, test.nodes)]
         if self._learn_imports(test, verdict, recipe):
             return self.plan.again(number, alone=False) if may_retry else None
-        if warned := [each for state in test.ranks if state.done for each in state.done.warnings]:
-            self.publisher.warnings(warned if len(test.ranks) == 1 else dict.fromkeys(warned))
-        attempt = self._settle(number, verdict, test)
-        if may_retry and not attempt.final:  # A resumed run makes up for a retry that is owed.
-            self.terminal.attempt(item.nodeid, attempt)
-            self._retries.append(number)
+        if number in self._sharing and may_retry and any(r.failed for r in verdict.reports):
+            self._unconfirmed[number] = verdict, test
+        else:
+            self._accept(verdict, test, may_retry=may_retry)
+        self._sharing.discard(number)
         return None
 
+    def _accept(self, verdict: Verdict, test: RunningTest, *, may_retry: bool) -> None:
+        if warned := [each for state in test.ranks if state.done for each in state.done.warnings]:
+            self.publisher.warnings(warned if len(test.ranks) == 1 else dict.fromkeys(warned))
+        attempt = self._settle(test.number, verdict, test)
+        self._has_failed_alone |= test.number == self._confirming and attempt.outcome in FAILURES
+        if may_retry and not attempt.final:  # A resumed run makes up for a retry that is owed.
+            self.terminal.attempt(self.plan.items[test.number].nodeid, attempt)
+            self._retries.append(test.number)
+
     def take_retries(self) -> list[Task]:
-        """Returns the tasks for the retries that are due. They run one at a time."""
+        """Returns the tasks for the retries that are due. They run one at a time.
+
+        Each new process loads the whole suite, so many retries share one. A failure there may come
+        from an earlier retry, so it is repeated alone, until one such failure has proved real.
+        """
+        if self._unconfirmed and not self._has_failed_alone:
+            del self._unconfirmed[number := min(self._unconfirmed)]
+            self._confirming = number
+            return [self.plan.again(number, alone=True)]
+        for number in sorted(self._unconfirmed):
+            self._accept(*self._unconfirmed.pop(number), may_retry=True)
         numbers, self._retries = sorted(self._retries), []
-        # Each new process loads the whole suite, so many retries share one.
-        shared = object() if len(numbers) > _MOST_LONE_RETRIES else None
-        tasks = [self.plan.again(number, alone=True) for number in numbers]
-        for task in tasks:
+        self._confirming, self._has_failed_alone = None, False
+        tasks, shared = [self.plan.again(number, alone=True) for number in numbers], object()
+        for task in tasks if len(tasks) > _MOST_LONE_RETRIES else ():
             needs_memory = self._earlier[task.test][-1].attempt.cause in _LACK_OF_MEMORY
-            if shared and self.plan.tasks[task.test].isolation is None and not needs_memory:
+            if self.plan.tasks[task.test].isolation is None and not needs_memory:
                 task.isolation = shared
+                self._sharing.add(task.test)
         return tasks
 
     def _learn_imports(self, test: RunningTest, verdict: Verdict, recipe: StartRecipe) -> bool:

@@ -80,10 +80,11 @@ def gather(root: Path, options: Mapping[str, object], ignored: Collection[str]) 
 
     def files_in(places: Iterable[Path]) -> set[str]:
         found = (reader.walk(place) if os.path.isdir(place) else [str(place)] for place in places)
-        return {f for files in found for f in files if f not in ignored and not f.endswith(_OUTPUT)}
+        return {file for files in found for file in files if file not in ignored}
 
     try:
-        loose = files_in(others)
+        # A file that git tracks is an input, even if it has the suffix of a report.
+        loose = {file for file in files_in(others) if not file.endswith(_OUTPUT)}
         code = files_in(tracked) | {f for f in loose | files_in(outside) if f.endswith(_CODE)}
     except _TooManyFiles:
         return {}

@@ -6,11 +6,14 @@ and only the ranks have the variable. So the tests are put back, and the ranks' 
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import pytest
 
@@ -19,41 +22,50 @@ from pytest_muster.compat import plugins
 from pytest_muster.markers.requests import Requests
 from pytest_muster.startup import environment
 
+_IS_KEEPING = pytest.StashKey[bool]()
 _DROPPED_IN_RANKS = "the suite deselects this test, even with WORLD_SIZE set for it"
 
 
-@contextlib.contextmanager
-def keeping_tests_with_ranks(config: pytest.Config, items: list[pytest.Item]) -> Iterator[None]:
-    """The block calls the suite's `pytest_collection_modifyitems` hooks on `items`."""
+def keep_tests_with_ranks(config: pytest.Config) -> None:
+    """Call this during collection, as often as is convenient."""
     is_rank = keys.IN_RANK in config.stash
     is_under_a_launcher = "WORLD_SIZE" in os.environ and not is_rank
-    hooks = (
-        [] if is_under_a_launcher else plugins.of_others(config, "pytest_collection_modifyitems")
-    )
-    with contextlib.ExitStack() as undo:
-        for hook in hooks:
-            undo.callback(setattr, hook, "function", hook.function)
-            keeping = functools.partial(_keeping, config, items, _names_it(hook.function), is_rank)
-            plugins.around_implementation(hook, keeping)
-        yield
+    if _IS_KEEPING in config.stash or is_under_a_launcher:
+        return
+    config.stash[_IS_KEEPING] = True
+
+    @contextlib.contextmanager
+    def around_all_hooks(arguments: Mapping[str, Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for hook in plugins.of_others(config, "pytest_collection_modifyitems"):
+                undo.callback(setattr, hook, "function", hook.function)
+                items, has_read_it = arguments["items"], _read_at_import(hook.function)
+                keeping = functools.partial(_keeping, config, items, has_read_it, is_rank)
+                plugins.around_implementation(hook, keeping)
+            yield
+
+    plugins.around_calls(config.hook.pytest_collection_modifyitems, around_all_hooks)
 
 
-def _names_it(function: Callable[..., object]) -> bool:
-    """A hook's file may have read the variable as it was imported, where nobody watched."""
+def _read_at_import(function: Callable[..., object]) -> bool:
+    """Nobody watched while the hook's file was imported, so its source has to tell."""
     try:
-        return "WORLD_SIZE" in inspect.getsource(inspect.getmodule(function) or function)
+        source = inspect.getsource(inspect.getmodule(function) or function)
     except (OSError, TypeError):
         return False
+    statements = ast.parse(textwrap.dedent(source)).body if "WORLD_SIZE" in source else []
+    outside_functions = (each for each in statements if not isinstance(each, ast.FunctionDef))
+    return any("WORLD_SIZE" in ast.unparse(each) for each in outside_functions)
 
 
 @contextlib.contextmanager
 def _keeping(
-    config: pytest.Config, items: list[pytest.Item], names_it: bool, is_rank: bool
+    config: pytest.Config, items: list[pytest.Item], has_read_it: bool, is_rank: bool
 ) -> Iterator[None]:
     before, read = list(items), set[str]()
     with environment.watched(read.add), plugins.holding_back_deselected(config) as deselected:
         yield
-        if not (names_it or "WORLD_SIZE" in read):
+        if not (has_read_it or "WORLD_SIZE" in read):
             return
         left, requests = set(items), Requests(config)
         kept = {item for item in before if item not in left and _has_peers(requests, item)}

@@ -18,7 +18,7 @@ def mute_reporting_hooks(config: pytest.Config, uncaptured: Path) -> None:
     if hooks := plugins.reporting_hooks_of_others(config):
         terminal = _Terminal(uncaptured)
         for hook in hooks:
-            plugins.around_calls(hook, terminal)
+            plugins.around_calls(hook, lambda _: terminal)
 
 
 class _Terminal:
