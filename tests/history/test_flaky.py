@@ -61,7 +61,7 @@ def test_a_merge_of_retries_follows_the_rule(suite, path):
     suite.muster("merge", "--retry", "1.xml", "2.xml", "-o", "all.xml")
     assert children(suite.root / "all.xml") == [
         "crowded_owed rerunFailure",
-        "owed skipped flakyFailure flakyFailure",
+        "owed failure rerunFailure",
     ]
 
 

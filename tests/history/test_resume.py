@@ -227,7 +227,9 @@ def test_a_skip_or_an_excuse_that_was_lifted_is_not_carried_over(suite):
     assert len(suite.notes()) == 1
 
 
-@pytest.mark.parametrize("change", ["code", "code in git", "page in git", "data", "option", "output"])
+@pytest.mark.parametrize(
+    "change", ["code", "code in git", "page in git", "data", "option", "output"]
+)
 def test_results_are_replayed_only_while_they_hold(suite, change):
     suite.write(test_a=passing("a") + "def test_bad(): assert 0\n" + passing("z"), lib="N = 1")
     suite.file("expected.json", "1")

@@ -115,8 +115,8 @@ def test_notes_are_bounded(path, monkeypatch):
 
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_a_run_can_be_kept_without_being_stored(path, is_broken):
-    path.write_text("not a database")
-    history = History(path if is_broken else None, print)
+    path.write_text("not a folder")
+    history = History(path / "history" if is_broken else None, print)
     history.keep_run()
     begin(history, ["t"], path.parent)
     history.record(failed("t"))

@@ -328,6 +328,7 @@ def test_a_failure_leads_even_when_teardown_then_stalls(suite):
             rank and dist.barrier()
         @pytest.mark.ranks(2)
         def test_it(uneven, rank):
+            touch(str(rank)), wait_for("0")
             assert rank == 0
             time.sleep(60)
     """

@@ -106,6 +106,12 @@ class Connection:
     def gather(self, value: object) -> list[Any]:
         return list(self.ask(AllGather(value)))
 
+    def begin_test(self, test: int) -> None:
+        self.test = test
+        if self.backend:  # Another rank may have failed before this one has begun the test.
+            self._read_interruptions()
+            self._interrupt_test(None)
+
     def end_test(self) -> None:
         """A test that was told to stop has been interrupted, even if it ran on to its end.
 
@@ -137,10 +143,10 @@ class Connection:
         __tracebackhide__ = True
         # In our code the exception could cut a message.
         in_ours = frame is not None and frame.f_code.co_filename == channel.__file__
-        if not self._interrupt or self._interrupt.test != self.test or in_ours:
+        if not self._interrupt or self._interrupt.test != self.test:
             return
         greenlet = interruption.waiting_greenlet()
-        if greenlet is None and not interruption.is_safe(frame):
+        if in_ours or (greenlet is None and not interruption.is_safe(frame)):
             interruption.at_next_entrance(self._interrupt_test)
             return
         reason, self._interrupt = self._interrupt.reason, None

@@ -103,7 +103,7 @@ class Loop:
         self._shared_teardown_failed = False
         self._health.begin_test()
         self._reports.begin_test()
-        connection.test = test
+        connection.begin_test(test)
         if self._backend:
             self._backend.begin_test()
         if item:
