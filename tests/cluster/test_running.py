@@ -304,8 +304,9 @@ def test_secrets_stay_behind_and_reading_one_is_an_error(suite):
             assert os.environ["SENT_KEY"] == "given"
             secret = "-".join(["hush"] * 2)
             assert secret not in repr(dict(os.environ))
-            # What the worker was told is in files in memory, which its reaper or it holds open.
-            links = [link for pid in (os.getpid(), os.getppid()) for link in pathlib.Path(f"/proc/{pid}/fd").iterdir()]
+            # The node's agent keeps what it tells its workers in a file in memory.
+            ancestors = __import__("psutil").Process().parents()[:3]
+            links = [link for each in ancestors for link in pathlib.Path(f"/proc/{each.pid}/fd").iterdir()]
             told = [link.read_bytes() for link in links if "memfd:muster" in os.path.realpath(link)]
             assert any(b"SENT_KEY" in each for each in told)
             assert not any(secret.encode() in each for each in told)
