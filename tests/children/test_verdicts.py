@@ -329,3 +329,27 @@ def test_a_library_that_scans_the_variables_depends_only_on_those_it_takes(suite
     suite.env["PYTHONDONTWRITEBYTECODE"] = "1"  # A new __pycache__ would look like an install.
     result = run(suite, "--muster-warm-children=all")
     assert (result.summary, len(suite.notes("imported"))) == ("3 passed", imports)
+
+
+@pytest.mark.parametrize(
+    ("check", "verdict"),
+    [("assert not first_time('x')", "failure"), ("assert levels.LEVEL == '2'", "passed")],
+)
+def test_a_failure_beside_a_stale_library_is_cleared_only_if_that_caused_it(suite, check, verdict):
+    suite.install(levels="import os; LEVEL = os.environ.get('LEVEL')")
+    write(
+        suite,
+        f"""
+    def teach(): import levels
+    def check():
+        os.environ["LEVEL"] = "2"
+        import levels
+        {check}
+    def test_teach(): run(teach)
+    def test_it(): run(check)
+    """,
+    )
+    assert run(suite, "--muster-flaky=fail").verdicts == {
+        "test_teach": "passed",
+        "test_it": verdict,
+    }

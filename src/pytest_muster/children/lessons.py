@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -29,6 +30,9 @@ class Lesson:
     # Importing each of these modules has loaded those, which other kinds import by name.
     brings: dict[str, list[str]] = field(default_factory=dict)
     count: int = 0  # the most children that one test has started
+
+    def copy(self) -> Lesson:
+        return Lesson(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def excluded(self) -> frozenset[str]:
         oldest = time.time() - TRY_AGAIN_AFTER

@@ -25,6 +25,8 @@ class ChildSettings(NamedTuple):
     lessons: dict[str, Lesson] = {}  # noqa: RUF012
     cold_tests: frozenset[int] = frozenset()
     peculiar_tests: frozenset[int] = frozenset()  # Their children import less than their file's.
+    # These tests have failed on a wrong guess, which their next warm attempts must repeat.
+    guesses: dict[int, dict[str, Lesson]] = {}  # noqa: RUF012
 
 
 @dataclass
@@ -34,7 +36,8 @@ class ChildReport:
     warm: int = 0
     cold: dict[str, int] = field(default_factory=dict)  # by reason
     had_forks: bool = False  # A fork of a template has taken part in the test.
-    is_void: bool = False  # What was imported ahead may have decided the result.
+    # If what was imported ahead may have decided the result, these are the lessons behind it.
+    wrong_guess: dict[str, Lesson] | None = None
     is_peculiar: bool = False
     lessons: dict[str, Lesson] = field(default_factory=dict)  # those that it has added to
 

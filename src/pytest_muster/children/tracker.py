@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from collections import defaultdict
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,7 @@ import pytest
 
 from pytest_muster.children import concealment
 from pytest_muster.children.commands import FORK_SERVER
-from pytest_muster.children.lessons import package_of
+from pytest_muster.children.lessons import Lesson, package_of
 from pytest_muster.children.records import (
     HARMLESS_PACKAGES,
     ChildContext,
@@ -32,6 +31,7 @@ from pytest_muster.startup.environment import Changes
 class _Seen:
     """What one test's children of one kind have done."""
 
+    guess: Lesson  # as it stood before them
     unused: dict[int, set[str]] = field(default_factory=dict)  # each one's packages imported ahead
     working: set[int] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
@@ -49,9 +49,10 @@ class ChildTracker:
         self._log = LogReader(context.folder)
         self._starter = starter = Starter(context)
         self._report = ChildReport()
-        self._seen: defaultdict[str, _Seen] = defaultdict(_Seen)
+        self._seen: dict[str, _Seen] = {}
         self._alive: list[int] = []  # These outlived the test that started them.
         self._has_started = False
+        self._lessons = context.lessons
         self._item: pytest.Item | None = None
         self._test = 0
         self._fixture = ""  # the wide one that is being set up
@@ -61,11 +62,12 @@ class ChildTracker:
 
     def begin_test(self, test: int, item: pytest.Item) -> None:
         self._test, self._item = test, item
+        self._lessons.update(self._settings.guesses.get(test, ()))
         self._starter.is_enabled = test not in self._settings.cold_tests
         if self._has_started:
             self._starter.templates.begin_test()
             self._alive = list(filter(_is_alive, self._alive))
-            self._report, self._seen = ChildReport(had_forks=bool(self._alive)), defaultdict(_Seen)
+            self._report, self._seen = ChildReport(had_forks=bool(self._alive)), {}
         self._renew_fork_server()
 
     @pytest.hookimpl(wrapper=True)
@@ -135,7 +137,8 @@ class ChildTracker:
                 lesson.leave_out(package, "is wanted by only some children of a test")
             lesson.note_use(unused - seen.used, -1)
             report.is_peculiar |= bool(unused - seen.used)
-            report.is_void |= bool(unused or seen.stale)
+            if unused or seen.stale:
+                report.wrong_guess = {kind: each.guess for kind, each in self._seen.items()}
         return report if report != ChildReport() else None
 
     def _read_log(self) -> None:
@@ -147,7 +150,8 @@ class ChildTracker:
         if name == "cold":
             report.cold[subject] = report.cold.get(subject, 0) + 1
             return
-        seen, lesson = self._seen[kind], self._starter.lesson(kind)
+        lesson = self._starter.lesson(kind)
+        seen = self._seen[kind] = self._seen.get(kind) or _Seen(lesson.copy())
         match name:
             case "began":
                 seen.unused[subject] = set(detail)

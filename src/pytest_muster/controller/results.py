@@ -24,7 +24,7 @@ from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.running_test import RunningTest
 from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.controller.verdict import Verdict, attempt_of, judge
-from pytest_muster.controller.warm_children import Cleared, Stands, WarmChildren
+from pytest_muster.controller.warm_children import Cleared, FailsCold, Stands, WarmChildren
 from pytest_muster.history import records
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import FAILURES, NODE, Attempt, RunNote
@@ -125,12 +125,14 @@ class Results:
             last.user_properties = [*last.user_properties, (NODE, test.nodes)]
         children = self.children
         is_checked = children.is_checking(number)
-        is_void = children.learn(test) and not (is_checked or test.was_cut_short)
+        has_failed = any(report.failed for report in verdict.reports)
+        is_void = children.learn(test, has_failed=has_failed)
+        is_void &= not (is_checked or test.was_cut_short)
         if self._learn_imports(test, verdict, recipe) or is_void:
             return self.plan.again(number, alone=number in self._earlier) if may_retry else None
         if is_checked and not test.was_cut_short:
             return self._check_children(verdict, test, may_retry=may_retry)
-        if number in self._sharing and may_retry and any(r.failed for r in verdict.reports):
+        if number in self._sharing and may_retry and has_failed:
             self._unconfirmed[number] = verdict, test
         else:
             self._accept(verdict, test, may_retry=may_retry)
@@ -178,6 +180,8 @@ class Results:
                 return self._task_for_check(number) if may_retry else None
             case Cleared(verdict, attempt):
                 self._put_down_to(number, "warm-children")
+            case FailsCold(verdict, attempt):
+                pass
             case Stands(why) if why:
                 verdict, attempt = _still_failed(failure, attempt, why)
             case _:  # The warm attempt is the one to show, since its children write their stacks.

@@ -38,6 +38,13 @@ class Cleared(NamedTuple):
     attempt: Attempt
 
 
+class FailsCold(NamedTuple):
+    """This cold failure is the one to show, since a wrong guess may have hidden it."""
+
+    verdict: Verdict
+    attempt: Attempt
+
+
 class Stands(NamedTuple):
     why: str = ""  # It is empty if the test has failed cold too.
 
@@ -63,6 +70,7 @@ class WarmChildren:
         self._peculiar = set(self._numbers(stored.peculiar))
         # A void attempt is repeated without its group, so these get only what they have imported.
         self._peculiar |= {test for test, task in plan.tasks.items() if task.grouped}
+        self._guesses: dict[int, dict[str, Lesson]] = {}  # the wrong ones that tests failed on
         self._warm_count = 0
         self._cold_counts: Counter[str] = Counter()
         self._has_news = False
@@ -72,23 +80,28 @@ class WarmChildren:
 
     def settings(self) -> ChildSettings:
         cold = frozenset({*self._cold, *self._awaits_cold})
-        return ChildSettings(self._mode, self._stored.lessons, cold, frozenset(self._peculiar))
+        lessons, peculiar = self._stored.lessons, frozenset(self._peculiar)
+        return ChildSettings(self._mode, lessons, cold, peculiar, self._guesses)
 
-    def learn(self, test: RunningTest) -> bool:
-        """Take in what an attempt's children did. Returns whether its result is void."""
-        number, is_void = test.number, False
-        for report in _reports(test):
+    def learn(self, test: RunningTest, *, has_failed: bool) -> bool:
+        """Take in what an attempt's children did. Returns whether its result is void.
+
+        A failure never is, since it may be real. It is checked like any other.
+        """
+        number, reports = test.number, _reports(test)
+        guess = next((each.wrong_guess for each in reports if each.wrong_guess), None)
+        if guess and has_failed:
+            self._guesses.setdefault(number, guess)
+        for report in reports:
             self._has_news = True
             self._stored.lessons |= report.lessons
             self._warm_count += report.warm
             for reason, count in report.cold.items():
                 self._cold_counts[reason or self._cold.get(number, _CHECKED)] += count
             if report.is_peculiar:
-                self._peculiar.add(number)
+                self._peculiar |= {number} - self._guesses.keys()
                 self._stored.peculiar[self._plan.ids[number]] = time.time()
-            is_void |= report.is_void
-        is_void &= not test.failed_in_shared_teardown  # Another attempt would lose that failure.
-        if is_void:
+        if is_void := bool(guess) and not has_failed:
             self._cold[number] = _CHECKED
         return is_void
 
@@ -108,7 +121,7 @@ class WarmChildren:
 
     def check(
         self, failure: Attempt, attempt: Attempt, verdict: Verdict, test: RunningTest
-    ) -> Cleared | Stands | None:
+    ) -> Cleared | FailsCold | Stands | None:
         """Take the cold attempt after `failure`, or the warm one. None asks for the warm one."""
         number, has_failed = test.number, attempt.outcome in FAILURES
         if cold := self._awaits_warm.pop(number, None):
@@ -120,7 +133,7 @@ class WarmChildren:
         self._awaits_cold.remove(number)
         if has_failed:
             self._known.note(failure)
-            return Stands()
+            return FailsCold(verdict, attempt) if number in self._guesses else Stands()
         is_expected = self._plan.items[number].get_closest_marker("xfail")
         if attempt.outcome == "skipped" or (attempt.outcome == "xfailed" and not is_expected):
             return Stands(f"with cold children it was {attempt.outcome} ({attempt.message})")
