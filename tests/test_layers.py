@@ -21,6 +21,7 @@ LAYERS = (
     "node",
     "cluster",
     "controller",
+    "server",
     "tools.ci tools.import_cost tools.launch tools.orchestration tools.why",
     "tools.doctor",
     "cli fixtures xdist_fixtures",

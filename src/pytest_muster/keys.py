@@ -44,9 +44,13 @@ IN_WORKER = pytest.StashKey[bool]()
 IN_RANK = pytest.StashKey[bool]()
 # A session of `muster why` or `muster doctor` leaves the reports of real runs alone.
 IS_TRIAL = pytest.StashKey[bool]()
+IS_SERVED = pytest.StashKey[bool]()
 # The controller's history, and the attribute of a report that holds metrics.
 HISTORY = pytest.StashKey[Any]()
 METRICS = "muster_metrics"
+# Under `muster test`, the `ServedRun` waits in the list until the first config takes it.
+SERVED_RUN = pytest.StashKey[Any]()
+unclaimed: list[Any] = []
 
 
 def is_unstable(item: pytest.Item) -> bool:

@@ -34,11 +34,15 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     # As a wrapper, this comes before capture and coverage start, which a template must not inherit.
     # It also comes before the conftest files, whose libraries may read the variables set here.
     early_config.stash[keys.INITIAL_STATE] = keys.InitialState()
+    if served := keys.unclaimed and keys.unclaimed.pop():
+        early_config.stash[keys.SERVED_RUN], early_config.stash[keys.IS_SERVED] = served, True
     if options.is_set(early_config, "opt_in"):
         from pytest_muster.selection.opt_in import OptIns
 
         OptIns(early_config).set_variables()
     _take_control(early_config, is_late=False)
+    if served:
+        served.require_no_libraries(early_config)
     return (yield)
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from pytest_muster import hookspecs, options
-from pytest_muster.cli.main import COMMANDS
+from pytest_muster.cli.commands import COMMANDS
 
 from .manual import FENCE, PAGES, ROOT
 

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import fcntl
 import glob
 import importlib
-import io
 import linecache
 import os
 import site
 import stat
 import sys
 import textwrap
-import threading
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from multiprocessing import process
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
@@ -30,7 +26,7 @@ from pytest_muster.frameworks import generators
 from pytest_muster.history.location import is_secret_name
 from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel
-from pytest_muster.startup import code, fork_safety, lifecycle
+from pytest_muster.startup import bytecode, code, descriptors, lifecycle
 from pytest_muster.startup.imports import Import, ImportLog
 from pytest_muster.startup.preloading import flush
 
@@ -53,16 +49,19 @@ def take_its_place(request: ChildRequest, client: Channel, name: str) -> None:
 
 
 def run(
-    request: ChildRequest, descriptors: list[int], loader: ChildLoader, *, has_first_entry: bool
+    request: ChildRequest, received: list[int], loader: ChildLoader, *, has_first_entry: bool
 ) -> NoReturn:
     command, preloader = request.command, loader.preloader
     loader.graph.stop()
     variables.use(request.environment)
-    _place_descriptors(request, descriptors)
-    _reopen_streams()
+    if not descriptors.place(request.descriptors or (), received):
+        reason = "a library has a file open under the number of one of their descriptors"
+        records.log(request.context.folder, "cold", request.kind, reason)
+        os.execve(command.executable, command.words, request.environment)
+    descriptors.reopen_streams()
     effects.redirect_copies(loader.streams)
     lifecycle.reset_after_fork(preloader)
-    _renew_standard_modules()
+    lifecycle.renew_standard_modules()
     sys.argv, sys.orig_argv = command.argv, command.words
     cpython.forget_folders(lambda folder: code.is_suite(folder + os.sep))
     cpython.keep_for_ever(loader)
@@ -71,6 +70,7 @@ def run(
         Starter(request.context, is_launcher=True).install()
     main = _new_main()
     _hide_modules(request, loader)
+    bytecode.distrust_outdated()
     if has_first_entry:
         sys.path.insert(0, _first_entry(command))
     status: Any = 0
@@ -108,44 +108,6 @@ def _run_program(command: PythonCommand, main: dict[str, Any]) -> None:
         if command.form == "script":
             flush(sys.stderr)
             flush(sys.stdout)
-
-
-def _renew_standard_modules() -> None:
-    """These have noted things about the template that a fork does not correct."""
-    vars(process)["ORIGINAL_DIR"] = os.getcwd()
-    process.current_process().authkey = os.urandom(32)
-    vars(threading.main_thread())["_native_id"] = threading.get_native_id()
-    if tempfile := sys.modules.get("tempfile"):
-        vars(tempfile)["tempdir"] = None
-
-
-def _place_descriptors(request: ChildRequest, received: list[int]) -> None:
-    numbers = request.descriptors or ()
-    moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, max(numbers) + 1) for each in received]
-    for each in received:
-        os.close(each)
-    is_taken = any(number in numbers for number, _, _ in fork_safety.open_descriptors())
-    for each, number in zip(moved, numbers, strict=True):
-        os.dup2(each, number)
-        os.close(each)
-    if is_taken:
-        reason = "a library has a file open under the number of one of their descriptors"
-        records.log(request.context.folder, "cold", request.kind, reason)
-        os.execve(request.command.executable, request.command.words, request.environment)
-
-
-def _reopen_streams() -> None:
-    """Libraries hold on to these objects, so they stay and learn of their new files."""
-    streams: list[Any] = [sys.__stdin__, sys.__stdout__, sys.__stderr__]
-    for number, text in enumerate(streams):
-        # Only the raw file has to be new, because it never forgets whether it could seek.
-        raw = buffer = io.FileIO(number, "wb" if number else "rb", closefd=False)
-        raw.name = text.name
-        if hasattr(text.buffer, "raw"):
-            (buffer := text.buffer).__init__(raw)
-        text.__init__(
-            buffer, text.encoding, text.errors, "\n", text.line_buffering, text.write_through
-        )
 
 
 def _show_stacks(stack_signal: int) -> None:

@@ -6,7 +6,6 @@ import builtins
 import contextlib
 import os
 import sys
-import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
@@ -26,10 +25,6 @@ from pytest_muster.startup.preloading import ImportList, ImportRecord, Preloader
 _ABOUT_THE_PROCESS = (
     ("os", "getpid"), ("os", "getppid"), ("os", "getpgrp"), ("os", "register_at_fork"),
     ("multiprocessing", "current_process"), ("multiprocessing", "parent_process"),
-)  # fmt: skip
-_READS_OF_A_LIST = (
-    "__getitem__", "__iter__", "__contains__", "__len__", "__add__", "__eq__", "__repr__", "copy",
-    "count", "index",
 )  # fmt: skip
 _MAIN_ALIAS = "__mp_main__"  # Importing multiprocessing gives `__main__` this second name.
 
@@ -77,6 +72,7 @@ class ChildLoader:
         for record in steps[count:]:
             self.findings[record], found.effects = found, recorder.effects
             record.variables_read |= scanned
+            found.argv = sys.argv if record.reads_arguments else None
             found.draws = not record.random_state and generators.have_moved(states)
             self.graph.include(record.module, record.modules)
             for effect in found.effects:  # The import of its own package may have failed.
@@ -141,23 +137,10 @@ def _watching(found: _Findings) -> Iterator[None]:
         names[name] = ask
         undo.callback(names.__setitem__, name, real)
 
-    def reading(name: str) -> Callable[..., object]:
-        def read(self: list[str], *arguments: object) -> object:
-            found.argv = argv
-            return getattr(list, name)(self, *arguments)
-
-        return read
-
-    argv = sys.argv
-    sys.argv = type("list", (list,), {name: reading(name) for name in _READS_OF_A_LIST})(argv)
-    watched = weakref.ref(sys.argv)
     with contextlib.ExitStack() as undo:
         for module, name in _ABOUT_THE_PROCESS:
             watch(module, name)
         yield
-    sys.argv = argv
-    if watched() is not None:  # The library has kept the list, and may read it later.
-        found.argv = argv
 
 
 class ChildModules(HiddenModules):

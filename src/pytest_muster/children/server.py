@@ -10,7 +10,6 @@ import contextlib
 import glob
 import os
 import sys
-from _socket import SocketType
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
@@ -23,7 +22,7 @@ from pytest_muster.children.loading import ChildLoader
 from pytest_muster.children.records import ChildRequest, TemplateReady, TemplateRefuses
 from pytest_muster.compat import cpython
 from pytest_muster.processes import tree
-from pytest_muster.processes.channel import Channel, Socket, adopt, socket_pair
+from pytest_muster.processes.channel import Channel, Socket, accept, adopt, socket_pair
 from pytest_muster.processes.template import Unsafe
 from pytest_muster.startup import code, fork_safety, insulation
 from pytest_muster.startup.imports import Import, is_within
@@ -32,7 +31,6 @@ from pytest_muster.util.clock import monotonic
 
 _MOST_BRANCHES = 6  # of each process
 _WORTH_SHARING = 0.3  # A branch ends after so many seconds, so that other kinds can start from it.
-_accept = vars(SocketType)["_accept"]
 
 
 def serve(graph: ImportGraph, at_start: Collection[str], path: list[str]) -> NoReturn:
@@ -81,7 +79,7 @@ class _Template:
     def accept(self, listener: Socket) -> _Born:
         self._sockets, hooks = [listener], _start_hooks()
         while True:
-            client = Channel(adopt(_accept(listener)[0]))
+            client = Channel(accept(listener))
             with contextlib.suppress(OSError, EOFError):
                 if (request := client.receive()[0]) is None:
                     os._exit(0)

@@ -11,9 +11,7 @@ import contextlib
 import hashlib
 import os
 import re
-import resource
 import shutil
-import signal
 from _posixsubprocess import fork_exec
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,12 +22,11 @@ from pytest_muster.children.records import ChildRequest
 from pytest_muster.machine import limits
 from pytest_muster.processes import folders, python
 from pytest_muster.processes.channel import Channel, Socket
+from pytest_muster.processes.inheritance import inheritance
 
 MOST_IN_A_TEST = 9  # eight ranks, and a manager
 _MOST_TEMPLATES = 12
 _SPARE_RAM = 4  # No template is added unless one part in so many of the RAM is available.
-_INHERITED = re.compile(rb"(?m)^(?:Umask|[UG]id|Groups|SigIgn|Cap\w+|NoNewPrivs|Seccomp):.*")
-_LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
 # The graph must exist before any other import, and the names in `__main__` are removed later.
 _SOURCE = f"""import sys
 start = set(sys.modules), sys.path[:]
@@ -142,17 +139,13 @@ def _has_fixed_seed(request: ChildRequest) -> bool:
 def _digest(request: ChildRequest, usual: Sequence[Any]) -> str:
     """A template serves only children that would have inherited all that it has inherited."""
     command, given = request.command, request.environment
-    status = Path("/proc/thread-self/status").read_bytes()
     has_relative_path = any(p[:1] != os.sep for p in given.get("PYTHONPATH", "/").split(os.pathsep))
     inherited = [
         command.executable, command.words[0], command.flags, usual[RESTORES_SIGNALS],
         sorted(item for item in given.items() if variables.may_be_read_unseen(item[0])),
         has_relative_path and request.folder,
         request.is_adopted, request.group is None or os.getsid(0),
-        _INHERITED.findall(status), sorted(signal.pthread_sigmask(signal.SIG_BLOCK, ())),
-        list(map(resource.getrlimit, _LIMITS)), sorted(os.sched_getaffinity(0)), os.nice(0),
-        Path("/proc/self/cgroup").read_bytes(),
-        sorted(map(os.readlink, Path("/proc/thread-self/ns").iterdir())), os.stat("/").st_ino,
+        inheritance(),
     ]  # fmt: skip
     return hashlib.sha256(ascii(inherited).encode()).hexdigest()[:16]
 

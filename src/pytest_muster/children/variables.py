@@ -55,9 +55,12 @@ def changed(before: Mapping[str, str], changes: environment.Changes) -> dict[str
 @functools.cache
 def set_at_start() -> environment.Changes:
     """Python may set LC_CTYPE as it starts, and a .pth file anything. A template asks first."""
+    return environment.changes(given_at_start(), environment.snapshot())
+
+
+def given_at_start() -> dict[str, str]:
     with open("/proc/self/environ", "rb") as file:
-        given = parse(filter(None, file.read().split(b"\0")))
-    return environment.changes(given, environment.snapshot())
+        return parse(filter(None, file.read().split(b"\0")))
 
 
 def at_start(given: Mapping[str, str]) -> dict[str, str]:

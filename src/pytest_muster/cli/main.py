@@ -1,49 +1,14 @@
-"""The entry point of the `muster` command."""
+"""The entry point of the `muster` command. `muster test` must not wait for the others' imports."""
 
-from __future__ import annotations
-
-import argparse
-import importlib
 import sys
-import traceback
-from collections.abc import Sequence
-from importlib.metadata import version
-
-from pytest_muster.cli.common import CommandError, Parser, fail
-
-# Each command is a module here with `main(arguments) -> exit code`, imported when called.
-COMMANDS = {
-    "doctor": "show what muster sees of this machine, and what slows this suite's start",
-    "run": "run a CI job: a pytest run and a report for each case",
-    "launch": "run a distributed script on several ranks, and leave no process behind",
-    "merge": "merge JUnit reports, and check that no shard is missing",
-    "compare": "list the tests whose verdicts differ between two JUnit reports",
-    "why": "explain a failure: it fails alone, is flaky, or breaks after another test",
-    "report": "report a recorded run, even one that was killed",
-    "imports": "measure what imports cost, and check their budgets",
-    "history": "list the slowest, largest and flakiest tests, or export what was measured",
-}
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: "list[str] | None" = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = Parser(
-        prog="muster",
-        description="Tools around `pytest --muster`.",
-        epilog="\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"muster {version('pytest-muster')}")
-    parser.add_argument("command", metavar="COMMAND", choices=COMMANDS)
-    command = parser.parse_args(arguments[:1]).command
-    module = importlib.import_module(f"pytest_muster.cli.{command}")
-    try:
-        return int(module.main(list(arguments[1:])))
-    except CommandError as error:
-        return fail(str(error))
-    except RecursionError as error:
-        # pytest reads the suite's TOML file itself, with a parser that recurses.
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        if not any(str(each.f_globals.get("__name__")).startswith("toml") for each in frames):
-            raise
-        return fail("pytest's TOML configuration file is nested too deeply")
+    if arguments[:1] == ["test"]:
+        from pytest_muster.server.client import run
+
+        return run(arguments[1:])
+    from pytest_muster.cli.commands import run_command
+
+    return run_command(arguments)

@@ -13,6 +13,7 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -193,3 +194,10 @@ class Observers:
 def _raise_likeness(report: pytest.TestReport) -> None:
     message = getattr(getattr(report.longrepr, "reprcrash", None), "message", "")
     raise (AssertionError if message.lower().startswith("assert") else RuntimeError)(message)
+
+
+def module_names(config: pytest.Config) -> list[tuple[str, str]]:
+    """Returns the name and file of each registered module that is not pytest's, in order."""
+    modules = (each for _, each in config.pluginmanager.list_name_plugin())
+    found = ((m.__name__, vars(m).get("__file__")) for m in modules if isinstance(m, ModuleType))
+    return [(name, file) for name, file in found if file and not name.startswith("_pytest.")]

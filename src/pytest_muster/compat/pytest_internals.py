@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
+import importlib.metadata
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -324,3 +325,31 @@ def add_case(config: pytest.Config, teardown: pytest.TestReport, result: Element
     if writer := junit_writer(config):
         add_to_case(config, teardown, [result])
         writer.pytest_runtest_logreport(teardown)
+
+
+def console_main() -> int:
+    """Run pytest as its script does. The public name warns from pytest 9.1 on."""
+    main = getattr(sys.modules["_pytest.config"], "_console_main", None) or pytest.console_main
+    return int(main())
+
+
+def built_in_plugins() -> list[str]:
+    return [f"_pytest.{name}" for name in sys.modules["_pytest.config"].default_plugins]
+
+
+@contextlib.contextmanager
+def rewriting_plugins(names: Iterable[str]) -> Iterator[None]:
+    """Rewrite the assertions of these and of installed plugins, although there is no run yet."""
+    found = importlib.metadata.entry_points(group="pytest11")
+    files = (str(file) for each in found if each.dist for file in each.dist.files or ())
+    packages = {*names, *sys.modules["_pytest.config"]._iter_rewritable_modules(files)}
+    rewrite: Any = sys.modules["_pytest.assertion.rewrite"]
+    config = SimpleNamespace(getini=lambda name: [], stash=pytest.Stash())
+    config.stash[rewrite.assertstate_key] = SimpleNamespace(trace=str)
+    hook = rewrite.AssertionRewritingHook(config)
+    hook._must_rewrite.update(packages - {"pytest_muster"})
+    sys.meta_path.insert(0, hook)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(hook)

@@ -40,7 +40,7 @@ from pytest_muster.node.transport import LocalTransport, Transport
 from pytest_muster.protocol.spec import Invocation
 from pytest_muster.reports.early_end import EarlyEnd
 from pytest_muster.reports.terminal import Terminal
-from pytest_muster.startup import insulation, program
+from pytest_muster.startup import bytecode, insulation, program
 from pytest_muster.startup.inert_files import InertFiles
 from pytest_muster.startup.libraries import LearnedImports
 from pytest_muster.util.text import counted
@@ -62,7 +62,8 @@ class Controller:
         self._deselected: list[pytest.Item] = []
         self._history = config.stash[keys.HISTORY] = History(settings.history, self._say)
         self._libraries_came_first = "numpy" in sys.modules or "torch" in sys.modules
-        is_restartable = settings.mode == "preload" and program.is_pytest_itself()
+        is_ours = keys.SERVED_RUN in config.stash or program.is_pytest_itself()
+        is_restartable = settings.mode == "preload" and is_ours
         environment = config.stash[keys.INITIAL_STATE].environment
         restart = program.Restart(config, environment) if is_restartable else None
         config.pluginmanager.register(
@@ -77,6 +78,7 @@ class Controller:
         self._children: WarmChildren | None = None
         self._warm_start: WarmStart | None = None
         insulation.insulate()
+        bytecode.distrust_outdated()
         if settings.cluster:
             from pytest_muster.cluster.transport import RayTransport
 
@@ -117,7 +119,7 @@ class Controller:
             policy.templates.supervisor.tell_workers(invocation)
             for worker in warm.last.workers:
                 spec = early_spec(worker, self._identities, self._settings.slots)
-                policy.early.start(warm.recipe, spec)
+                policy.early.start(warm.early_recipe, spec)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
@@ -127,8 +129,9 @@ class Controller:
         # A worker that is not yet leased must not hold a GPU's memory.
         can_start_early = not (session.testsfailed or runtimes.started() == "CUDA")
         can_start_early &= not xdist.suite_configures_nodes(self._config)
+        has_errors = bool(session.testsfailed)
         if warm:
-            warm.conclude(has_errors=bool(session.testsfailed))
+            warm.conclude(has_errors=has_errors)
         try:
             # pytest's own loop says why there is nothing to run.
             return self._run_tests(session) if session.items and goes_on else None
@@ -136,7 +139,8 @@ class Controller:
             policy.early.dismiss()
             ran_here = self._loop is not None and self._loop.ran_here
             if warm:
-                warm.remember(can_start_early=can_start_early and not ran_here)
+                can_start_early &= not ran_here
+                warm.remember(can_start_early=can_start_early, has_errors=has_errors)
             if policy.learned_imports:
                 self._history.remember("preload", policy.learned_imports.to_remember())
 
@@ -255,6 +259,8 @@ class Controller:
             if (modules := backends.entry(backend).preloads) and modules[-1] not in sys.modules:
                 learned_imports.learn("", [(module, True) for module in modules])
         learned_imports.recall_for({task.file: None for task in often_started})
+        if keys.SERVED_RUN in self._config.stash:  # The server has made these imports already.
+            learned_imports.recall_for_tests(plan.ids)
 
     def _introduce(self, terminal: Terminal, hosts: list[Host], plan: Plan) -> None:
         line = f"{describe(hosts)}; workers start by {self._policy.mode}"

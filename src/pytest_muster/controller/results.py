@@ -274,7 +274,9 @@ class Results:
                 self.policy.avoid_stale(recipe, task.demand.shape, done.stale)
                 is_void = True
             if done.imported and self.policy.learned_imports:
-                self.policy.learned_imports.learn(task.file, done.imported)
+                self.policy.learned_imports.learn(
+                    task.file, done.imported, self.plan.ids[test.number]
+                )
         if recipe.learned and (failure := next((r for r in verdict.reports if r.failed), None)):
             is_void |= bool(_FIRST_IMPORT.search(failure.longreprtext))
         return is_void and not test.was_cut_short

@@ -111,6 +111,7 @@ class SpecBuilder:
                 gpus_per_rank=shape.gpus // shape.ranks,
                 visible_gpus=(*leased, *(others if shape.sees_other_gpus else ())),
                 learns=policy.learned_imports is not None,
+                expected_imports=_expected_imports(policy, recipe),
                 excluded_modules=policy.libraries.excluded(for_ranks=bool(shape.backend)),
                 files=files,
                 inert_files=self._suite.inert_files if files else (),
@@ -154,6 +155,12 @@ class SpecBuilder:
             count, ours = chosen, [*ours, "OMP_NUM_THREADS"]
         is_stale = count != usual or self._suite.libraries_came_first
         return dict.fromkeys(ours, count), ours if is_stale else []
+
+
+def _expected_imports(policy: StartPolicy, recipe: StartRecipe) -> dict[int, list[str]]:
+    ahead = {each.module for each in recipe.learned.imports} if recipe.learned else set()
+    expected = (policy.learned_imports and policy.learned_imports.expected) or {}
+    return {test: [name for name in names if name in ahead] for test, names in expected.items()}
 
 
 def _memory(demand: Demand, host: Host) -> int:

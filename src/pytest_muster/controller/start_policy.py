@@ -18,7 +18,7 @@ from pytest_muster.scheduling.model import Shape
 from pytest_muster.startup import cuda_check, environment, libraries
 from pytest_muster.startup.hidden import Stale
 from pytest_muster.startup.imports import Import, is_within
-from pytest_muster.startup.libraries import LearnedImports, Libraries
+from pytest_muster.startup.libraries import NO_LONGER_IMPORTED, LearnedImports, Libraries
 from pytest_muster.startup.preloading import ImportList
 from pytest_muster.worker import main
 
@@ -87,18 +87,22 @@ class StartPolicy:
     def recipe_for(self, shape: Shape) -> StartRecipe:
         for_ranks = bool(shape.backend)
         recipe = StartRecipe(self.mode, self.library_order(for_ranks=for_ranks))
+        if self.mode == "spawn" or shape.retry:
+            return recipe
+        if learned := self.learned_order(for_ranks=for_ranks):
+            self.preloaded = {each.module for each in learned.imports}
+        return recipe._replace(learned=learned)
+
+    def learned_order(self, *, for_ranks: bool) -> ImportList | None:
         excluded = self.libraries.excluded(for_ranks=for_ranks)
         learned = self.learned_imports.modules if self.learned_imports else ()
         wanted = self._named or [module for module in learned if not is_within(module, excluded)]
-        if self.mode == "spawn" or shape.retry or not wanted:
-            return recipe
-        self.preloaded = set(wanted)
         changes = {} if self.mode == "fork" else self._suite_changes()
         forbidden = (
             excluded.union(self.learned_imports.left_out) if self.learned_imports else frozenset()
         )
         ahead = [Import(module, changes) for module in wanted]
-        return recipe._replace(learned=ImportList(ahead, forbidden, bool(self._named)))
+        return ImportList(ahead, forbidden, bool(self._named)) if ahead else None
 
     def recover(self, recipe: StartRecipe, fault: ForkFailure) -> bool:
         """A gang was never forked. Returns whether the next attempt will go another way."""
@@ -143,6 +147,8 @@ class StartPolicy:
         if module in self._named:
             self._named.remove(module)
             self._say(f"not preloading {module}: importing it {reason}")
+        elif self.learned_imports and reason == NO_LONGER_IMPORTED:
+            self.learned_imports.forget(module)
         elif self.learned_imports:
             self.learned_imports.leave_out(module, reason)
 

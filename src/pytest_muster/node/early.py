@@ -24,6 +24,7 @@ class EarlyWorkers:
         self._templates = templates
         self._waiting: dict[int, tuple[EarlyWorker, GangProcesses, Template]] = {}
         self._is_first_wave = True
+        self._learned: object = None  # what their template has imported for tests
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
@@ -33,7 +34,7 @@ class EarlyWorkers:
         if most_workers(2) < 2:
             return
         folder = supervisor.new_folder(f"early{worker.worker_index}")
-        template = self._templates.get(recipe)
+        template, self._learned = self._templates.get(recipe), recipe.learned
         gang = supervisor.start_workers(template, folder, 1, spec)
         self._waiting[worker.worker_index] = worker, gang, template
 
@@ -46,7 +47,11 @@ class EarlyWorkers:
         if wanted.worker_index not in self._waiting:
             return None
         worker, gang, template = self._waiting[wanted.worker_index]
-        if not (is_ordinary and worker == wanted and _hand_over(gang, spec)):
+        # Without a server, no template has those imports sooner than the worker itself.
+        is_alike = worker == wanted and (
+            recipe.learned == self._learned or not self._templates.served
+        )
+        if not (is_ordinary and is_alike and _hand_over(gang, spec)):
             self._dismiss([wanted.worker_index])  # Two processes must not have one name at a time.
             return None
         del self._waiting[wanted.worker_index]

@@ -17,6 +17,7 @@ from pytest_muster.protocol.spec import ForkFailure, StartRecipe
 from pytest_muster.startup import serving
 from pytest_muster.startup.imports import Import
 from pytest_muster.startup.preloading import ImportList, Preloader
+from pytest_muster.startup.served import ServedRun
 from pytest_muster.worker import main
 
 
@@ -38,6 +39,7 @@ class Templates:
     ) -> None:
         """New interpreters start in `folder`, as `origin` did, and call `serve` in `main`."""
         self.supervisor = supervisor
+        self.served: ServedRun | None = None  # It asks the server of `muster test` for templates.
         self._origin = origin
         self._folder = folder
         self._hash_seed = hash_seed
@@ -78,12 +80,28 @@ class Templates:
         )
         entry = max(usable, key=lambda each: len(each.imports), default=None)
         if entry is None:
-            entry = _Loaded(self.supervisor.branch(parent) if parent else self._start(), [], parent)
+            template = self._from_server(order, parent)
+            template = template or (self.supervisor.branch(parent) if parent else self._start())
+            entry = _Loaded(template, [], parent)
             self._entries.append(entry)
         if missing := wanted[len(entry.imports) :]:
             entry.template.load(order._replace(imports=missing))
             entry.imports += missing
         return entry.template
+
+    def _from_server(self, order: ImportList, parent: Template | None) -> Template | None:
+        """The server may have made only some of the imports, so they are all ordered again."""
+        if self.served is None or order.anywhere:
+            return None
+        base = next((each.imports for each in self._entries if each.template is parent), None)
+        libraries, learned = (order.imports, ()) if base is None else (base, order.imports)
+        folder = self.supervisor.log.parent
+        if channel := self.served.template(list(libraries), list(learned), folder, self._origin):
+            template = self.supervisor.add_template(channel, None)
+            if base:
+                template.load(order._replace(imports=base))
+            return template
+        return None
 
     def discard_all(self) -> None:
         """Call this only while no gang is alive."""

@@ -148,6 +148,10 @@ def socket_pair() -> tuple[Socket, Socket]:
     return adopt(ours.detach()), adopt(theirs.detach())
 
 
+def accept(listener: Socket) -> Socket:
+    return adopt(listener._accept()[0])  # type: ignore[attr-defined]
+
+
 def adopt(descriptor: int) -> Socket:
     connection = Socket(fileno=descriptor)
     connection.setblocking(True)  # A suite may have called socket.setdefaulttimeout.

@@ -129,7 +129,7 @@ class Supervisor:
         if pid := tree.fork_quietly():
             theirs.close()
             self._forked.append(pid)
-            return self._add_template(Channel(ours), pid)
+            return self.add_template(Channel(ours), pid)
         ours.close()
         for other in self._templates:
             other.channel.close()
@@ -148,15 +148,15 @@ class Supervisor:
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True,
             )  # fmt: skip
         self._interpreters.append(process)
-        return self._add_template(Channel(ours), process.pid)
+        return self.add_template(Channel(ours), process.pid)
 
     def branch(self, parent: Template) -> Template:
         ours, theirs = socket_pair()
         with theirs:
             parent.channel.try_send(template.ForkTemplate(), [theirs.fileno()])
-        return self._add_template(Channel(ours), None)
+        return self.add_template(Channel(ours), None)
 
-    def _add_template(self, channel: Channel, pid: int | None) -> Template:
+    def add_template(self, channel: Channel, pid: int | None) -> Template:
         self._templates.append(Template(channel))
         self._templates[-1].pid = pid
         return self._templates[-1]

@@ -53,6 +53,8 @@ class WorkerSpec:
     visible_gpus: tuple[str, ...]
     learns: bool  # whether to report the modules that tests import
     excluded_modules: frozenset[str] = frozenset()  # These are never imported ahead.
+    # By test, the modules that were imported ahead because it had imported them.
+    expected_imports: dict[int, list[str]] = field(default_factory=dict)
     files: list[str] | None = None  # It is enough to collect these.
     inert_files: Sequence[str] = ()  # These need not even be imported, unless they are collected.
     earlier_results: dict[int, bool] = field(default_factory=dict)  # that later tests depend on

@@ -63,7 +63,8 @@ def recall(history: History, config: pytest.Config) -> LastStart:
         return LastStart()
 
 
-def remember(history: History, config: pytest.Config, start: LastStart) -> None:
+def remember(history: History, config: pytest.Config, start: LastStart) -> LastStart:
+    """Returns the part that is fit to store."""
     files = [*pytest_internals.conftest_paths(config), *filter(None, [config.inipath])]
     imports = _without_secrets(start.imports, files)
     # If imports were dropped, each early worker would make them itself, so none is kept.
@@ -72,6 +73,7 @@ def remember(history: History, config: pytest.Config, start: LastStart) -> None:
     history.remember(
         _key(config), asdict(kept) | {"files": checksums, "selection": _selection(config)}
     )
+    return kept
 
 
 def _without_secrets(imports: Sequence[Import], files: list[Path]) -> list[Import]:

@@ -20,6 +20,7 @@ from pytest_muster.startup.preloading import ImportList
 
 # A library that was left out may be fixed later, and trying again costs only one import.
 _TRY_AGAIN_AFTER = 7 * 24 * 3600
+NO_LONGER_IMPORTED = "is no longer wanted by its test"
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.:]+)")
 
 
@@ -130,15 +131,27 @@ class LearnedImports:
         self.left_out = still_left_out(remembered.get("left_out", {}))
         self.modules: dict[str, None] = {}  # for this run, in the order of import
         self._by_file: dict[str, list[str]] = dict(remembered.get("files", {}))
+        self._by_test: dict[str, list[str]] = dict(remembered.get("tests", {}))
+        # Workers check that these tests, by number, still import what they did last time.
+        self.expected: dict[int, list[str]] | None = None
+
+    def recall_for_tests(self, tests: list[str]) -> None:
+        found = ((number, self._by_test.get(test)) for number, test in enumerate(tests))
+        self.expected = {number: self._allowed(modules) for number, modules in found if modules}
+        self.modules |= dict.fromkeys(itertools.chain.from_iterable(self.expected.values()))
 
     def recall_for(self, files: Iterable[str]) -> None:
         for file in files:
             self.modules |= dict.fromkeys(self._allowed(self._by_file.get(file, ())))
 
-    def learn(self, file: str, imported: list[tuple[str, bool]]) -> None:
+    def learn(self, file: str, imported: list[tuple[str, bool]], test: str = "") -> None:
         """`imported` has each module, and whether the variables were unchanged at its import."""
         for module in (module for module, is_clean in imported if not is_clean):
             self.leave_out(module, "follows a change of variables")
+        if test and self.expected is not None:
+            self._by_test[test] = list(
+                {**dict.fromkeys(self._by_test.get(test, ())), **dict(imported)}
+            )
         new = [module for module in self._allowed(dict(imported)) if module not in self.modules]
         if new:
             self.modules |= dict.fromkeys(new)
@@ -148,11 +161,19 @@ class LearnedImports:
         self.left_out.setdefault(module, LeftOut(reason, False, time.time()))
         self.modules = dict.fromkeys(self._allowed(self.modules))
 
+    def forget(self, module: str) -> None:
+        self.modules.pop(module, None)
+        for modules in *self._by_file.values(), *self._by_test.values():
+            modules[:] = [each for each in modules if each != module]
+
     def to_remember(self) -> dict[str, object]:
-        files = {file: self._allowed(modules) for file, modules in self._by_file.items()}
+        def pruned(learned: dict[str, list[str]]) -> dict[str, list[str]]:
+            return {key: kept for key, each in learned.items() if (kept := self._allowed(each))}
+
         return {
             "left_out": {module: list(entry) for module, entry in self.left_out.items()},
-            "files": {file: modules for file, modules in files.items() if modules},
+            "files": pruned(self._by_file),
+            "tests": pruned(self._by_test),
         }
 
     def _allowed(self, modules: Iterable[str]) -> list[str]:

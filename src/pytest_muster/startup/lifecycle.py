@@ -36,6 +36,16 @@ def reset_after_fork(preloader: Preloader, random_state: Any = None) -> None:
         random.setstate(random_state)
 
 
+def renew_standard_modules() -> None:
+    """These have noted things about the template that a fork does not correct."""
+    vars(threading.main_thread())["_native_id"] = threading.get_native_id()
+    if process := sys.modules.get("multiprocessing.process"):
+        vars(process)["ORIGINAL_DIR"] = os.getcwd()
+        process.current_process().authkey = os.urandom(32)
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = None
+
+
 def forget_exit_handlers() -> None:
     """Drop the inherited exit handlers, which would delete what the controller still uses."""
     atexit._clear()

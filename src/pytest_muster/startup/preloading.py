@@ -11,6 +11,7 @@ import itertools
 import os
 import sys
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,10 @@ from pytest_muster.startup import code, environment, fork_safety
 from pytest_muster.startup.imports import Import, is_within
 
 _BYTES_COMPARED = 1 << 20
+_READS_OF_A_LIST = (
+    "__getitem__", "__iter__", "__contains__", "__len__", "__add__", "__eq__", "__repr__", "copy",
+    "count", "index",
+)  # fmt: skip
 
 
 class ImportList(NamedTuple):
@@ -44,6 +49,8 @@ class ImportRecord:
     not_found: set[str] = field(default_factory=set)
     variables_read: set[str] = field(default_factory=set)
     files_read: dict[str, int | None] = field(default_factory=dict)  # with their checksums
+    library_data: set[str] = field(default_factory=set)  # the installed files that it read
+    reads_arguments: bool = False
     working_folder: str | None = None  # None unless the import read it
     is_native: bool = False
     variables_set: dict[str, str | None] = field(default_factory=dict)
@@ -131,6 +138,7 @@ class _Importer:
                 warnings.catch_warnings(record=True) as warned,
                 cpython.auditing(self._audit),
                 self._watching_lookups(),
+                self._watching_arguments(),
             ):
                 warnings.simplefilter("always")
                 original = list(warnings.filters)
@@ -183,6 +191,25 @@ class _Importer:
                 if vars(real)[name] is ours:
                     vars(real)[name] = original
 
+    @contextlib.contextmanager
+    def _watching_arguments(self) -> Iterator[None]:
+        record, argv = self._record, sys.argv
+
+        def reading(name: str) -> Callable[..., object]:
+            def read(self: list[str], *arguments: object) -> object:
+                record.reads_arguments = True
+                return getattr(list, name)(self, *arguments)
+
+            return read
+
+        sys.argv = type("list", (list,), {name: reading(name) for name in _READS_OF_A_LIST})(argv)
+        watched = weakref.ref(sys.argv)
+        try:
+            yield
+        finally:
+            argv[:], sys.argv = list.copy(sys.argv), argv
+            record.reads_arguments |= watched() is not None  # The library may read it later.
+
     def _is_available(self, module: str) -> bool:
         """Whether the module is a library on this import path, which may not be the suite's."""
         parent = module.rpartition(".")[0]
@@ -217,7 +244,11 @@ class _Importer:
 
     def _file_read(self, path: str) -> None:
         is_system = path.startswith(("/proc/", "/sys/", "/dev/", sys.base_prefix + "/lib"))
-        if not (is_system or code.is_installed(path) or path.endswith((".py", ".pyc"))):
+        if path.endswith((".py", ".pyc")):
+            return
+        if code.is_installed(path):
+            self._record.library_data.add(path)
+        elif not is_system:
             self._record.files_read[path] = None
 
 

@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 
 import pytest
 
+from pytest_muster import keys
 from pytest_muster.compat import coverage, cpython, pytest_internals
 from pytest_muster.processes import tree
 from pytest_muster.startup import code, fork_safety
 from pytest_muster.startup.imports import is_within
 
-_HAS_RESTARTED = "MUSTER_COLD_START"
+HAS_RESTARTED = "MUSTER_COLD_START"
 _RUN_BY_EVERY_INTERPRETER = ("__main__", "sitecustomize", "usercustomize")
 _KNOWN_PACKAGES = ("_pytest", "pytest", "pluggy", "pytest_muster", "xdist")
 _CO_NEWLOCALS = 2  # Functions have this flag. The bodies of modules and classes do not.
@@ -36,6 +37,11 @@ def is_pytest_itself() -> bool:
 
 def is_clean(project: Collection[str]) -> bool:
     """Whether this process has run only libraries so far, and is safe to fork."""
+    at_start = fork_safety.Resources.at_start
+    return has_run_only_libraries(project) and fork_safety.hazard_since(at_start()) is None
+
+
+def has_run_only_libraries(project: Collection[str]) -> bool:
     if sys.gettrace() or sys.getprofile() or coverage.running():
         return False
     for name, module in list(sys.modules.items()):
@@ -48,7 +54,7 @@ def is_clean(project: Collection[str]) -> bool:
             return False
         if code.is_rewritten(spec) and _reads_identity_as_it_loads(spec.origin):
             return False
-    return fork_safety.hazard_since(fork_safety.Resources.at_start()) is None
+    return True
 
 
 def _reads_identity_as_it_loads(path: str) -> bool:
@@ -76,9 +82,9 @@ class Restart:
 
     def __init__(self, config: pytest.Config, environment: dict[str, str]) -> None:
         """`environment` is the one that the command was started with."""
-        self.has_happened = bool(os.environ.pop(_HAS_RESTARTED, None))
+        self.has_happened = bool(os.environ.pop(HAS_RESTARTED, None))
         self._config = config
-        self._environment = environment | {_HAS_RESTARTED: "1"}
+        self._environment = environment | {HAS_RESTARTED: "1"}
         self._is_due = False
         atexit.register(self._at_exit)  # It runs after the handlers that the suite registers.
 
@@ -88,6 +94,8 @@ class Restart:
 
     def now(self) -> NoReturn:
         """Replace this process at once. No code of the user's may be running."""
+        if served := self._config.stash.get(keys.SERVED_RUN, None):
+            served.start_over()
         tree.kill_descendants()
         os.chdir(self._config.invocation_params.dir)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)

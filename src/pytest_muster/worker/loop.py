@@ -28,6 +28,7 @@ from pytest_muster.protocol.messages import (
 )
 from pytest_muster.startup.hidden import Stale
 from pytest_muster.startup.imports import ImportRecorder
+from pytest_muster.startup.libraries import NO_LONGER_IMPORTED
 from pytest_muster.util.clock import monotonic
 from pytest_muster.worker.connection import Connection, ReportBuffer
 from pytest_muster.worker.monitor import Health, Meter
@@ -53,6 +54,7 @@ class Loop:
         self.next_action = NextAction.GO_ON
         self.thread_origins: dict[threading.Thread, str] = {}
         self.collection_errors = ""
+        self.expected_imports: dict[int, list[str]] = {}
         self._session = session
         self._items = items
         self._connection = connection
@@ -169,6 +171,10 @@ class Loop:
         elif session.shouldfail and not 0 < (maxfail or 0) <= session.testsfailed:
             # The controller counts failures for --maxfail itself.
             self._connection.send(StopRun("fail", str(session.shouldfail)))
+        if self.expected_imports and not self._reports.test_has_failed:
+            # Such a module may have changed what this test did, or will change later tests.
+            unused = set(self.expected_imports.get(self._test, ())) - sys.modules.keys()
+            self._stale += [Stale(module, NO_LONGER_IMPORTED) for module in unused]
         done = Done(self._reports.take_reports(), self._reports.take_warnings())
         done.retires, done.interrupted = self._must_retire(), self._connection.interrupted
         self._health.add_to(done)

@@ -19,7 +19,7 @@ from pytest_muster.compat import coverage, plugins, pytest_internals, reruns, xd
 from pytest_muster.frameworks import backends
 from pytest_muster.protocol.messages import Loading, OtherTests, StaleModules
 from pytest_muster.protocol.spec import Invocation
-from pytest_muster.startup import cuda_check, lifecycle
+from pytest_muster.startup import bytecode, cuda_check, lifecycle
 from pytest_muster.startup.imports import ImportLog
 from pytest_muster.startup.withheld import WithheldReads
 from pytest_muster.worker import device_list, matching
@@ -77,6 +77,7 @@ class NewSession:
     def _run_pytest(self) -> int:
         worker, invocation = self._worker, self._invocation
         self._pose_as_the_program()
+        bytecode.distrust_outdated()
         worker.measure_coverage()
         early, suite = backends.entry(worker.spec.backend).early_variables, invocation.environment
         os.environ.update({name: suite[name] for name in suite if name.startswith(early)})

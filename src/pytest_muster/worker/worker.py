@@ -176,6 +176,7 @@ class Worker:
             self.stale, self._track_children(config, own_tree),
         )  # fmt: skip
         self._loop.collection_errors = collection_errors
+        self._loop.expected_imports = spec.expected_imports
         for plugin in meter, self._reports, self._loop:
             config.pluginmanager.register(plugin)
         self._fit_other_plugins(config, items)
