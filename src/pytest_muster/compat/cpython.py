@@ -128,9 +128,11 @@ def forget_folders(is_wanted: Callable[[str], bool] = lambda _: True) -> None:
         del sys.path_importer_cache[folder]
 
 
-def skip_native_destructors_so_far() -> None:
+def skip_native_destructors_so_far() -> bool:
     """The destructors of torch's static objects take 0.2 s at exit, and only free memory."""
     libc = ctypes.CDLL(None)
     with contextlib.suppress(AttributeError):  # Only glibc has `on_exit`.
         libc.on_exit(libc._exit, None)  # Handlers run in reverse order, and this gets the status.
         libc["__cxa_atexit"](libc.fflush, None, None)
+        return True
+    return False

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -92,3 +93,10 @@ def _is_refused(device: Any) -> bool:
     """On a machine without such a device, a fork loses nothing."""
     is_in_bad_fork = getattr(device, "_is_in_bad_fork", bool)
     return is_in_bad_fork() is True and bool(device.is_available())
+
+
+def keep_operators_at_exit() -> None:
+    """torch takes 30 ms to unregister those it has so far, for the sake of its own destructors."""
+    unregister = getattr(sys.modules.get("torch.library"), "_del_library", None)
+    for finalizer in list(vars(weakref.finalize)["_registry"].values()):
+        finalizer.atexit &= finalizer.func is not unregister

@@ -29,7 +29,8 @@ _MOST_FORECASTS = 200
 # Every run imports these, sooner or later.
 _COMMON_MODULES = (
     "pytest_muster.plugin", "pytest_muster.controller.plugin", "pytest_muster.reports.last_run",
-    "pytest_muster.config.run_notes",
+    "pytest_muster.config.run_notes", "pytest_muster.selection.world_size", "_pytest._argcomplete",
+    "getpass", "pdb",
 )  # fmt: skip
 
 

@@ -21,6 +21,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from pytest_muster.compat import cpython
+from pytest_muster.frameworks import runtimes
 from pytest_muster.frameworks.backends import mpi
 from pytest_muster.startup import code
 from pytest_muster.startup.fork_safety import open_descriptors
@@ -30,7 +31,8 @@ from pytest_muster.startup.preloading import Preloader, flush, writable_files
 def reset_after_fork(preloader: Preloader, random_state: Any = None) -> None:
     """A fork reseeds `random`, so pass its state as `random_state` if the suite seeded it."""
     _reopen_files()
-    cpython.skip_native_destructors_so_far()
+    if cpython.skip_native_destructors_so_far():
+        runtimes.keep_operators_at_exit()
     preloader.generators.reseed()
     if random_state:
         random.setstate(random_state)
@@ -84,8 +86,7 @@ def end_interpreter(preloader: Preloader, status: int) -> NoReturn:
     """Exit as usual, but skip the slow teardown of the preloaded libraries."""
     _run_exit_handlers(preloader)
     _flush_files(preloader)
-    names = (name for record in preloader.steps for name in record.modules)
-    cpython.skip_teardown(n for n in names if n.partition(".")[0] not in sys.stdlib_module_names)
+    cpython.skip_teardown(preloader.libraries)
     raise SystemExit(status)
 
 

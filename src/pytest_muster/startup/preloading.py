@@ -70,6 +70,7 @@ class Preloader:
         self.steps: list[ImportRecord] = []
         self.generators = Generators()
         self.files: list[io.IOBase] = []  # the files that libraries keep open for writing
+        self.libraries: set[str] = set()  # the modules so far, but for Python's and the project's
         self.path = list(sys.path)
         self._variables_set: environment.Changes = {}
 
@@ -96,6 +97,10 @@ class Preloader:
         self.files += writable_files(objects)
         for file in self.files:  # Otherwise each fork would write the buffered data again.
             flush(file)
+        for name in sys.modules.keys() - self.libraries:
+            is_own = code.is_project_module(cpython.namespace(sys.modules[name]).get("__spec__"))
+            if not (is_own or name[:2] == "__" or is_within(name, sys.stdlib_module_names)):
+                self.libraries.add(name)
         gc.freeze()
 
     def _load(self, module: str, changes: environment.Changes, wanted: ImportList) -> str | None:
