@@ -55,6 +55,7 @@ def run(
     *,
     limit: float = 900,
     watch: Watcher | None = None,
+    may_leave_a_server: bool = False,
 ) -> Finished:
     inherited = {key: text for key, text in os.environ.items() if not _NOT_INHERITED.fullmatch(key)}
     bystanders = _descendants()
@@ -83,7 +84,7 @@ def run(
             deadline.cancel()
             process.kill()
             process.wait()
-            left_behind = _kill_lingering(_descendants() - bystanders)
+            left_behind = 0 if may_leave_a_server else _kill_lingering(_descendants() - bystanders)
         output.seek(0)
         finished = Finished(seconds, process.returncode, output.read())
     if seconds >= limit:

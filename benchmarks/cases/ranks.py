@@ -10,7 +10,7 @@ from benchmarks.harness import Bench, Figure, ratio
 from benchmarks.suites import ONE_THREAD, Runner, Suite, all_pass, both_runs, muster, numbered_tests
 from benchmarks.verdicts import FAILED, PASSED, PASSED_OR_FAILED
 
-_TRAIN = """
+TRAIN = """
 import pytest
 import torch
 import torch.distributed as dist
@@ -41,7 +41,7 @@ _TRAINING_TEST = """
 def test_{number}():
     train({number})
 """
-_SPAWNED = """
+SPAWNED = """
 import gc
 
 def join_and_train(rank, store, seed):
@@ -72,7 +72,7 @@ def ddp(bench: Bench) -> Iterator[Figure]:
     def suite(name: str, setup: str, test: str) -> Suite:
         expected = all_pass("test_ddp", count)
         made = Suite(bench.folder / name, expected, loopback_only=True, keep_parameters=False)
-        made.write({"test_ddp.py": _TRAIN + setup + numbered_tests(test, count)})
+        made.write({"test_ddp.py": TRAIN + setup + numbered_tests(test, count)})
         return made
 
     marked = suite("marked", _MARKED, _TRAINING_TEST)
@@ -81,7 +81,7 @@ def ddp(bench: Bench) -> Iterator[Figure]:
         marked.timed(muster().adding("--muster-isolate=test")),
         suite("launched", _LAUNCHED, _TRAINING_TEST).timed(_TORCHRUN),
         # It takes minutes, and one run already averages 40 starts.
-        replace(suite("spawned", _SPAWNED, _SPAWNING_TEST).timed(_SPAWN), most_rounds=1),
+        replace(suite("spawned", SPAWNED, _SPAWNING_TEST).timed(_SPAWN), most_rounds=1),
     )
     yield from figures
     yield ratio(spawn, first)

@@ -52,6 +52,13 @@ def passed(*names):
     return dict.fromkeys(names, "passed")
 
 
+@for_page("edit-loop.md")
+def edit_loop(page, suite):
+    suite.env["XDG_RUNTIME_DIR"] = str(suite.root.parent)
+    suite.file("tests/test_model.py", PASSING)
+    assert "1 passed" in page.run("muster test")
+
+
 @for_page("README.md")
 def readme(page, suite):
     require("torch")

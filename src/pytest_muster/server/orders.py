@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pytest_muster.startup.served import Forecast, Stage, WantTemplate
+from pytest_muster.startup.served import RunPytest, Stage, WantTemplate
 
 
 class Command(NamedTuple):
@@ -13,14 +13,6 @@ class Command(NamedTuple):
     argv: list[str]
     environment: dict[str, str]
     folder: str
-
-
-class RunPytest(NamedTuple):
-    """This carries the connection to the client, and the run's link to the root."""
-
-    forecast: Forecast
-    is_guess: bool
-    has_restarted: bool
 
 
 class TellImports(NamedTuple):

@@ -16,11 +16,11 @@ from pytest_muster.compat import cpython, pytest_internals
 from pytest_muster.processes.channel import Channel, Socket, accept, adopt, socket_pair
 from pytest_muster.server import address, client, validity
 from pytest_muster.server.branches import Branches, Delivery
-from pytest_muster.server.orders import Command, Order, RunPytest, TellImports
+from pytest_muster.server.orders import Command, Order, TellImports
 from pytest_muster.server.validity import Validity
 from pytest_muster.startup import code, fork_safety
 from pytest_muster.startup.preloading import ImportRecord, Preloader
-from pytest_muster.startup.served import Forecast, WantTemplate
+from pytest_muster.startup.served import Forecast, RunPytest, WantTemplate
 from pytest_muster.util.clock import monotonic
 
 _IDLE_VARIABLE, _USUAL_IDLE_LIMIT = "MUSTER_SERVER_IDLE", "1800"

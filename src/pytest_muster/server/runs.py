@@ -17,11 +17,11 @@ from pytest_muster.processes.output import redirect
 from pytest_muster.processes.reaper import ChildWatcher
 from pytest_muster.server.branches import Delivery, LeaveLoop
 from pytest_muster.server.client import SERVE
-from pytest_muster.server.orders import Order, RunPytest
+from pytest_muster.server.orders import Order
 from pytest_muster.server.root import Root
-from pytest_muster.startup import descriptors, environment, lifecycle, program
+from pytest_muster.startup import descriptors, environment, lifecycle
 from pytest_muster.startup.preloading import Preloader
-from pytest_muster.startup.served import ServedRun, WantTemplate
+from pytest_muster.startup.served import RunPytest, ServedRun, WantTemplate
 from pytest_muster.worker.main import serve_forked
 
 SERVER_NAME = "muster-server"  # what `ps` shows
@@ -43,11 +43,7 @@ def main() -> NoReturn:
     client, link = _fork_for_client(*channels)
     _take_on(order, name)
     lifecycle.reset_after_fork(preloader)
-    forecast, is_guess, has_restarted = order.purpose
-    if has_restarted:
-        os.environ[program.HAS_RESTARTED] = "1"
-    stages = list(order.done)
-    keys.unclaimed.append(ServedRun(link, client, preloader, forecast, stages, is_guess=is_guess))
+    keys.unclaimed.append(ServedRun(link, client, preloader, order.purpose, list(order.done)))
     lifecycle.end_interpreter(preloader, pytest_internals.console_main())
 
 

@@ -18,7 +18,7 @@ from pytest_muster.processes import tree
 from pytest_muster.startup import code, fork_safety
 from pytest_muster.startup.imports import is_within
 
-HAS_RESTARTED = "MUSTER_COLD_START"
+_HAS_RESTARTED = "MUSTER_COLD_START"
 _RUN_BY_EVERY_INTERPRETER = ("__main__", "sitecustomize", "usercustomize")
 _KNOWN_PACKAGES = ("_pytest", "pytest", "pluggy", "pytest_muster", "xdist")
 _CO_NEWLOCALS = 2  # Functions have this flag. The bodies of modules and classes do not.
@@ -82,9 +82,10 @@ class Restart:
 
     def __init__(self, config: pytest.Config, environment: dict[str, str]) -> None:
         """`environment` is the one that the command was started with."""
-        self.has_happened = bool(os.environ.pop(HAS_RESTARTED, None))
+        self._served = served = config.stash.get(keys.SERVED_RUN, None)
+        self.has_happened = bool(os.environ.pop(_HAS_RESTARTED, served and served.has_restarted))
         self._config = config
-        self._environment = environment | {HAS_RESTARTED: "1"}
+        self._environment = environment | {_HAS_RESTARTED: "1"}
         self._is_due = False
         atexit.register(self._at_exit)  # It runs after the handlers that the suite registers.
 
@@ -94,8 +95,8 @@ class Restart:
 
     def now(self) -> NoReturn:
         """Replace this process at once. No code of the user's may be running."""
-        if served := self._config.stash.get(keys.SERVED_RUN, None):
-            served.start_over()
+        if self._served:
+            self._served.start_over()
         tree.kill_descendants()
         os.chdir(self._config.invocation_params.dir)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)

@@ -57,6 +57,14 @@ class Forecast(NamedTuple):
         return self._replace(start=replace(self.start, imports=[], workers=[]), learned=None)
 
 
+class RunPytest(NamedTuple):
+    """This carries the connection to the client, and the run's link to the root."""
+
+    forecast: Forecast
+    is_guess: bool  # The forecast is that of a run with other arguments.
+    has_restarted: bool
+
+
 class WantTemplate(NamedTuple):
     """This carries the channel that the template is to serve."""
 
@@ -73,15 +81,12 @@ class ServedRun:
         link: Channel,
         client: Channel,
         preloader: Preloader,
-        forecast: Forecast,
+        order: RunPytest,
         stages: list[Stage],
-        *,
-        is_guess: bool,
     ) -> None:
         """`stages` are the part of the forecast that the server could import."""
         self.preloader = preloader
-        self.forecast = forecast
-        self.is_guess = is_guess  # The forecast is that of a run with other arguments.
+        self.forecast, self.is_guess, self.has_restarted = order
         self.libraries = [each for s in stages if not s.are_plugins for each in s.wanted.imports]
         self.on_stale: Callable[[Stale], None] = lambda _: self.start_over()
         self.after_restart: Forecast | None = None
