@@ -75,12 +75,12 @@ VALUE = [
 
 def test_an_upgraded_or_shadowed_library_is_seen(suite, served):
     suite.env["PYTHONPATH"] = f"{suite.root / 'src'}:{suite.env['PYTHONPATH']}"
-    suite.file("src/other.py", "")
     suite.write(test_it=USES_HEAVY)
     pid = served.warm_up()
     suite.env |= {"OLDPWD": "/", "SHLVL": "7"}
     suite.file("src/new.py", "")
-    served.run_warm()
+    suite.write(conftest="import new")
+    assert served.run_warm().code == 0
     suite.file("../site-packages/heavy.py", "VALUE = 22")
     served.run()
     assert suite.notes("value") == [(22,)]

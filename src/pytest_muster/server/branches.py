@@ -25,7 +25,7 @@ from pytest_muster.server.orders import Command, Order, TellImports
 from pytest_muster.server.validity import Validity
 from pytest_muster.startup import cuda_check, environment
 from pytest_muster.startup.preloading import ImportRecord, Preloader
-from pytest_muster.startup.served import Stage, WantTemplate
+from pytest_muster.startup.served import ImportStage, WantTemplate
 from pytest_muster.util.clock import monotonic
 
 _MOST_BRANCHES = 3  # of each process
@@ -51,7 +51,7 @@ class Delivery(NamedTuple):
 class _Fork:
     """A process's record of one of its branches."""
 
-    stage: Stage
+    stage: ImportStage
     channel: Channel
     waiting: list[Delivery]
     validity: Validity | None = None  # It is None while the branch imports.
@@ -70,7 +70,7 @@ class Branches:
         self._preloader = preloader
         self._idle_limit = idle_limit
         self._forks: list[_Fork] = []
-        self._unfit: list[Stage] = []
+        self._unfit: list[ImportStage] = []
         self._queue: list[Delivery] = []
 
     def wait(self, sockets: Iterable[Socket]) -> set[int]:
@@ -144,7 +144,7 @@ class Branches:
         self._forks.remove(fork)
         fork.close()
 
-    def _grow(self, stage: Stage, delivery: Delivery) -> bool:
+    def _grow(self, stage: ImportStage, delivery: Delivery) -> bool:
         total, available = limits.memory()
         keep = _MOST_BRANCHES - 1 if available > total // _SPARE_RAM else 0
         ready = sorted((each for each in self._forks if each.validity), key=lambda f: -f.used)
@@ -170,7 +170,7 @@ class Branches:
             raise LeaveLoop(delivery)
         delivery.close()
 
-    def _serve_as_branch(self, parent: Channel, stage: Stage, command: Command) -> None:
+    def _serve_as_branch(self, parent: Channel, stage: ImportStage, command: Command) -> None:
         self._unfit = []
         signal.alarm(_TO_LOAD)
         parent.send(result := _load(self._preloader, stage, command))
@@ -181,7 +181,7 @@ class Branches:
                     self.deliver(Delivery(*parent.receive()))
 
 
-def _suits(fork: _Fork, stage: Stage, command: Command) -> bool:
+def _suits(fork: _Fork, stage: ImportStage, command: Command) -> bool:
     if fork.validity is None:
         return fork.stage == stage
     wanted = stage.wanted._replace(forbidden=fork.stage.wanted.forbidden)
@@ -192,7 +192,7 @@ def _suits(fork: _Fork, stage: Stage, command: Command) -> bool:
     )
 
 
-def _load(preloader: Preloader, stage: Stage, command: Command) -> Validity | None:
+def _load(preloader: Preloader, stage: ImportStage, command: Command) -> Validity | None:
     """Make the imports as the client's run would. Returns None if this process is then unfit."""
     environment.apply(environment.changes(environment.snapshot(), command.environment))
     environment.apply(stage.variables)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pytest_muster.startup.served import RunPytest, Stage, WantTemplate
+from pytest_muster.startup.served import ImportStage, RunPytest, WantTemplate
 
 
 class Command(NamedTuple):
@@ -21,6 +21,6 @@ class TellImports(NamedTuple):
 
 class Order(NamedTuple):
     command: Command
-    stages: list[Stage]  # those that are still to be imported
+    stages: list[ImportStage]  # those that are still to be imported
     purpose: RunPytest | WantTemplate | TellImports | None  # None if they are all that is wanted
-    done: tuple[Stage, ...] = ()
+    done: tuple[ImportStage, ...] = ()

@@ -24,7 +24,7 @@ from pytest_muster.startup.preloading import ImportList, Preloader
 _MOST_LONE_IMPORTS = 12  # Each has a process, so that suites can share their first libraries.
 
 
-class Stage(NamedTuple):
+class ImportStage(NamedTuple):
     """The imports that one branch of the server adds to its parent's."""
 
     wanted: ImportList
@@ -41,16 +41,20 @@ class Forecast(NamedTuple):
     project: frozenset[str] = frozenset()
     learned: ImportList | None = None  # what its tests import, for templates only
 
-    def stages(self, *, with_learned: bool = False) -> list[Stage]:
+    def stages(self, *, with_learned: bool = False) -> list[ImportStage]:
         stages = []
         if self.plugins:
             wanted = ImportList([Import(name, {}) for name in self.plugins], self.project)
-            stages.append(Stage(wanted, {"PYTEST_VERSION": pytest.__version__}, are_plugins=True))
+            stages.append(
+                ImportStage(wanted, {"PYTEST_VERSION": pytest.__version__}, are_plugins=True)
+            )
         imports, excluded = self.start.imports, self.project.union(self.start.left_out)
         groups = [[each] for each in imports[:_MOST_LONE_IMPORTS]] + [imports[_MOST_LONE_IMPORTS:]]
-        stages += [Stage(ImportList(group, excluded), self.variables) for group in groups if group]
+        stages += [
+            ImportStage(ImportList(group, excluded), self.variables) for group in groups if group
+        ]
         if with_learned and self.learned:
-            stages.append(Stage(self.learned, self.variables))
+            stages.append(ImportStage(self.learned, self.variables))
         return stages
 
     def without_libraries(self) -> Forecast:
@@ -68,7 +72,7 @@ class RunPytest(NamedTuple):
 class WantTemplate(NamedTuple):
     """This carries the channel that the template is to serve."""
 
-    stages: list[Stage]
+    stages: list[ImportStage]
     run_folder: Path
     origin: keys.InitialState
 
@@ -82,7 +86,7 @@ class ServedRun:
         client: Channel,
         preloader: Preloader,
         order: RunPytest,
-        stages: list[Stage],
+        stages: list[ImportStage],
     ) -> None:
         """`stages` are the part of the forecast that the server could import."""
         self.preloader = preloader
