@@ -34,6 +34,12 @@ def test_plugins_that_retry(suite, plugin, marker, xdist):
     assert "FAILED test_it.py::test_it[4]" in ours.output
 
 
+def test_flaky_in_a_forked_session(suite):
+    suite.plugins += ["flaky"]
+    suite.write(test_it="def test_it(): pass")
+    assert suite.run("--muster-start=fork").summary == "1 passed"
+
+
 PIPELINE = """
     @pytest.mark.dependency()
     {}

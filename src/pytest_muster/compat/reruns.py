@@ -1,4 +1,4 @@
-"""pytest-rerunfailures, which repeats a test inside its process."""
+"""Plugins that repeat a test inside its process, chiefly pytest-rerunfailures."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def allowed(item: pytest.Item) -> int:
 
 def connect_forked_worker(config: Any) -> None:
     """Share the controller's counts, so that a suite-wide cap on reruns stays suite-wide."""
+    config.workeroutput.setdefault("flaky_report", "")  # flaky sets this up as a worker starts.
     has_cap = getattr(config.option, "max_suite_reruns", None) is not None
     if has_cap and "statusdb_token" in config.workerinput:
         address = config.workerinput["sock_port"], config.workerinput["statusdb_token"]

@@ -9,7 +9,6 @@ import contextlib
 import os
 import select
 import signal
-import sys
 import time
 import warnings
 from collections.abc import Iterable
@@ -194,10 +193,8 @@ def _suits(fork: _Fork, stage: ImportStage, command: Command) -> bool:
 
 def _load(preloader: Preloader, stage: ImportStage, command: Command) -> Validity | None:
     """Make the imports as the client's run would. Returns None if this process is then unfit."""
-    environment.apply(environment.changes(environment.snapshot(), command.environment))
+    command.adopt()
     environment.apply(stage.variables)
-    os.chdir(command.folder)
-    sys.argv = list(command.argv)
     count, files, began = len(preloader.steps), validity.loaded_files(), time.time_ns()
     rewriting = pytest_internals.rewriting_plugins(each.module for each in stage.wanted.imports)
     with cuda_check.guarded(), rewriting if stage.are_plugins else contextlib.nullcontext():

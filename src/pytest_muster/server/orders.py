@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import NamedTuple
 
+from pytest_muster.compat import cpython
+from pytest_muster.startup import code, environment
 from pytest_muster.startup.served import ImportStage, RunPytest, WantTemplate
 
 
@@ -13,6 +17,13 @@ class Command(NamedTuple):
     argv: list[str]
     environment: dict[str, str]
     folder: str
+
+    def adopt(self) -> None:
+        """Make this process look as if it had been started so."""
+        os.chdir(self.folder)
+        environment.apply(environment.changes(environment.snapshot(), self.environment))
+        sys.argv, sys.orig_argv = list(self.argv), [sys.executable, *self.argv]
+        cpython.forget_folders(lambda folder: code.is_suite(folder + os.sep))
 
 
 class TellImports(NamedTuple):

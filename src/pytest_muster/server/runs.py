@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from pytest_muster import keys
-from pytest_muster.compat import cpython, pytest_internals
+from pytest_muster.compat import pytest_internals
 from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel, adopt
 from pytest_muster.processes.output import redirect
@@ -19,7 +19,7 @@ from pytest_muster.server.branches import Delivery, LeaveLoop
 from pytest_muster.server.client import SERVE
 from pytest_muster.server.orders import Order
 from pytest_muster.server.root import Root
-from pytest_muster.startup import code, descriptors, environment, lifecycle
+from pytest_muster.startup import descriptors, lifecycle
 from pytest_muster.startup.preloading import Preloader
 from pytest_muster.startup.served import RunPytest, ServedRun, WantTemplate
 from pytest_muster.worker.main import serve_forked
@@ -62,13 +62,9 @@ def _serve(loop: Callable[[], object]) -> Delivery:
 
 
 def _take_on(order: Order, name: str) -> None:
-    argv, variables, folder = order.command
     tree.rename(name)
-    os.chdir(folder)
-    environment.apply(environment.changes(environment.snapshot(), variables))
-    sys.argv, sys.orig_argv = list(argv), [sys.executable, *argv]
+    order.command.adopt()
     lifecycle.renew_standard_modules()
-    cpython.forget_folders(lambda folder: code.is_suite(folder + os.sep))
 
 
 def _fork_for_client(client: Channel, link: Channel) -> list[Channel]:
