@@ -28,7 +28,12 @@ def test_streams_descriptors_folders_and_exit_codes(suite, served):
             if os.environ.get("PYTEST_DIE"):
                 os.kill(os.getpid(), signal.SIGTERM)
         """,
-        test_it="import heavy\ndef test_it(): note('at', os.getcwd(), sys.argv[0][-7:]); assert 0",
+        test_it="""
+        import heavy
+        def test_it():
+            note("at", os.getcwd(), sys.argv[0][-7:])
+            os.write(int(os.environ["PYTEST_ASK"]), b" in a test")
+        """,
     )
     pid = served.warm_up()
     (folder := suite.root / "folder").mkdir()
@@ -42,7 +47,7 @@ def test_streams_descriptors_folders_and_exit_codes(suite, served):
     with (suite.root / "answer").open("wb") as file:
         suite.env["PYTEST_ASK"] = str(file.fileno())
         served.run("-s", input="typed\n", pass_fds=[file.fileno()])
-    assert (suite.root / "answer").read_text() == "typed"
+    assert (suite.root / "answer").read_text() == "typed in a test"
     suite.env |= {"PYTEST_ASK": "", "PYTEST_DIE": "1"}
     assert served.run().code == -signal.SIGTERM
     assert served.status()["pid"] == pid

@@ -50,11 +50,14 @@ except ImportError:
 VALUE = [
     open({str(data)!r}).read(), open("settings.txt").read(), os.environ.get("LEVEL"),
     os.environ.get("RANK"), bool(optional), "-ra" in sys.argv, os.umask(0o22),
+    os.path.exists("flag"), os.listdir("folder"), open("settings.py").read(),
 ]"""
     )
     suite.file("settings.txt", "b")
+    flag, _, listed = (suite.file(name, "") for name in ("flag", "settings.py", "folder/file"))
     suite.write(test_it=USES_HEAVY)
-    expected, arguments, options = ["a", "b", None, None, False, False, 0o22], [], {"umask": 0o22}
+    expected = ["a", "b", None, None, False, False, 0o22, True, ["file"], ""]
+    arguments, options = [], {"umask": 0o22}
     served.run(**options)
     changes = [
         ("A", lambda: data.write_text("A")),
@@ -64,6 +67,9 @@ VALUE = [
         (True, lambda: suite.file("../site-packages/optional.py", "")),
         (True, lambda: arguments.append("-ra")),
         (0o77, lambda: options.update(umask=0o77)),
+        (False, flag.unlink),
+        ([], listed.unlink),
+        ("C", lambda: suite.file("settings.py", "C")),
     ]
     for place, (value, change) in enumerate(changes):
         assert served.status()["imports"] == ["heavy"]
@@ -136,6 +142,22 @@ def test_installed_plugins_are_warm_unless_they_are_switched_off(suite, served):
     served.warm_up("-pplug", "-Werror")
     assert "assert (1 + 1) == 3" in served.run_warm("-pplug", "-Werror").output
     assert "NameError" in served.run().output
+
+
+def test_a_plugin_meets_the_projects_modules_and_filters(suite, served):
+    served.install(
+        plug="import importlib.util\nHAS_LOCAL = bool(importlib.util.find_spec('client'))",
+        loud="import warnings; warnings.warn('old')",
+    )
+    suite.ini("pythonpath = .\naddopts = -p plug")
+    suite.write(test_it="import heavy, plug\ndef test_it(): assert not plug.HAS_LOCAL")
+    served.warm_up()
+    assert served.run_warm().summary == "1 passed"
+    suite.file("client.py", "")
+    assert served.run().summary == "1 failed"
+    served.warm_up("-ploud")
+    assert served.run("-ploud").summary == "1 failed, 1 warning"
+    assert "heavy" not in dict(suite.notes("imported"))
 
 
 def test_each_run_has_its_own_random_state(suite, served):

@@ -9,6 +9,7 @@ import contextlib
 import os
 import select
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Iterable
@@ -27,8 +28,9 @@ from pytest_muster.startup.preloading import ImportRecord, Preloader
 from pytest_muster.startup.served import ImportStage, WantTemplate
 from pytest_muster.util.clock import monotonic
 
-_MOST_BRANCHES = 3  # of each process
-_SPARE_RAM = 4  # Only one is kept unless one part in so many of the RAM is available.
+_MOST_BRANCHES = 8  # of each process
+_FEW_BRANCHES = 2  # unless half of the RAM is available
+_TRY_AGAIN_AFTER = 30.0  # seconds; whatever made an import fail may be mended
 _TO_LOAD = 300  # seconds
 _TICK = 1.0
 
@@ -69,7 +71,7 @@ class Branches:
         self._preloader = preloader
         self._idle_limit = idle_limit
         self._forks: list[_Fork] = []
-        self._unfit: list[ImportStage] = []
+        self._unfit: list[tuple[ImportStage, float]] = []  # with the time of the next try
         self._queue: list[Delivery] = []
 
     def wait(self, sockets: Iterable[Socket]) -> set[int]:
@@ -103,8 +105,14 @@ class Branches:
 
     def _pass_on(self, delivery: Delivery) -> bool:
         order = delivery.order
-        if not order.stages or (stage := order.stages[0]) in self._unfit:
+        if not order.stages:
             return False
+        stage = order.stages[0]
+        self._unfit = [(each, until) for each, until in self._unfit if monotonic() < until]
+        if any(each == stage for each, _ in self._unfit):
+            # A library may depend on those before it, but does without pytest's plugins.
+            rest = delivery._replace(order=order._replace(stages=order.stages[1:]))
+            return stage.are_plugins and self._pass_on(rest)
         for fork in [each for each in self._forks if _suits(each, stage, order.command)]:
             fork.used = monotonic()
             if fork.validity is None:
@@ -135,7 +143,7 @@ class Branches:
         # If the imports do not hold even for the order that asked for them, they never will.
         holds = fork.validity and fork.validity.has_same_files()
         if not (holds and _suits(fork, fork.stage, waiting[0].order.command)):
-            self._unfit.append(fork.stage)
+            self._unfit.append((fork.stage, monotonic() + _TRY_AGAIN_AFTER))
             self._drop(fork)
         self._queue += waiting
 
@@ -145,7 +153,7 @@ class Branches:
 
     def _grow(self, stage: ImportStage, delivery: Delivery) -> bool:
         total, available = limits.memory()
-        keep = _MOST_BRANCHES - 1 if available > total // _SPARE_RAM else 0
+        keep = (_MOST_BRANCHES if available > total // 2 else _FEW_BRANCHES) - 1
         ready = sorted((each for each in self._forks if each.validity), key=lambda f: -f.used)
         for fork in ready[keep:]:
             self._drop(fork)
@@ -195,6 +203,7 @@ def _load(preloader: Preloader, stage: ImportStage, command: Command) -> Validit
     """Make the imports as the client's run would. Returns None if this process is then unfit."""
     command.adopt()
     environment.apply(stage.variables)
+    sys.path[:0] = stage.path
     count, files, began = len(preloader.steps), validity.loaded_files(), time.time_ns()
     rewriting = pytest_internals.rewriting_plugins(each.module for each in stage.wanted.imports)
     with cuda_check.guarded(), rewriting if stage.are_plugins else contextlib.nullcontext():
@@ -202,6 +211,8 @@ def _load(preloader: Preloader, stage: ImportStage, command: Command) -> Validit
     records = preloader.steps[count:]
     found = Validity.of(records, validity.loaded_files() - files, command, began)
     os.chdir("/")
+    for folder in stage.path:
+        sys.path.remove(folder)
     if stage.are_plugins:  # They stay in sight, since pytest imports them before all else.
         del preloader.steps[count:]
         if not all(map(_keep_effects, records)):
@@ -212,4 +223,4 @@ def _load(preloader: Preloader, stage: ImportStage, command: Command) -> Validit
 def _keep_effects(record: ImportRecord) -> bool:
     """Returns False if a fork would lose some of what this import has done."""
     warnings.filters[:0] = record.filters  # type: ignore[index]
-    return not (record.variables_set or record.random_state)
+    return not (record.variables_set or record.random_state or record.warned)

@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-SCRIPT = os.path.join(os.path.dirname(__file__), "pytest")
+SCRIPT = os.path.join(os.path.dirname(__file__), "script", "pytest")
 SERVE = "--muster-serve"
 _FORWARDED = (
     _signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT, _signal.SIGTSTP,
@@ -105,6 +105,8 @@ def _ask(argv: list[str]) -> int | str:
         line.socket.close()
         if word in ("exited", "cold"):
             return detail  # type: ignore[no-any-return]
+        if word == "outdated" and isinstance(detail, str):
+            print(f"muster: starting a new server, because {detail}", file=sys.stderr, flush=True)
         has_restarted |= word == "again" and detail
     return "it keeps ending"
 

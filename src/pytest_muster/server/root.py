@@ -26,6 +26,7 @@ from pytest_muster.util.clock import monotonic
 _IDLE_VARIABLE, _USUAL_IDLE_LIMIT = "MUSTER_SERVER_IDLE", "1800"
 _TO_SPEAK = 5.0  # seconds for a client's first message
 _MOST_FORECASTS = 200
+_MOST_NAMES = 5
 # Every run imports these, sooner or later.
 _COMMON_MODULES = (
     "pytest_muster.plugin", "pytest_muster.controller.plugin", "pytest_muster.reports.last_run",
@@ -114,9 +115,9 @@ class Root:
     def _run(
         self, peer: Channel, circumstances: Any, command: Command, is_restart: bool
     ) -> list[Delivery]:
-        if not self._is_valid_for(circumstances, command):
+        if reason := self._why_outdated(circumstances, command):
             self._stop_listening()
-            peer.send(("outdated", None))
+            peer.send(("outdated", reason))
             return []
         if self._refusal:
             peer.send(("cold", self._refusal))
@@ -128,14 +129,14 @@ class Root:
         order = Order(command, forecast.stages(), RunPytest(forecast, not known, is_restart))
         return [Delivery(order, [peer.socket.detach(), theirs.detach()])]
 
-    def _is_valid_for(self, circumstances: Any, command: Command) -> bool:
-        return (
-            circumstances == self._circumstances
-            and not validity.changed_variables(self._environment, command.environment)
-            and validity.installation() == self._installation
-            and self._validity.holds_for(command)
-            and self._validity.has_same_files()
-        )
+    def _why_outdated(self, circumstances: Any, command: Command) -> str:
+        if names := validity.changed_variables(self._environment, command.environment):
+            return f"the variables have changed: {', '.join(names[:_MOST_NAMES])}"
+        has_same_files = self._validity.holds_for(command) and self._validity.has_same_files()
+        if not has_same_files or validity.installation() != self._installation:
+            return "the installed packages have changed"
+        is_alike = circumstances == self._circumstances
+        return "" if is_alike else "the job, its limits or the import path have changed"
 
     def _hear(self, run: _Run) -> None:
         self._last_use = monotonic()

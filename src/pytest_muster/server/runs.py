@@ -32,15 +32,11 @@ def main() -> NoReturn:
         sys.exit(pytest_internals.console_main())
     preloader, name = Preloader(), tree.rename(SERVER_NAME)
     order, sockets = _serve(Root(int(sys.argv[2]), int(sys.argv[3]), preloader).serve)
-    channels = [Channel(adopt(each)) for each in sockets]
     if isinstance(order.purpose, WantTemplate):
-        _, run_folder, origin = order.purpose
         _take_on(order, name)
-        for stream in 1, 2:
-            redirect(stream, run_folder / "templates.log")
-        serve_forked(channels[0], run_folder, preloader, origin)
+        _become_template(order.purpose, sockets, preloader)
     assert isinstance(order.purpose, RunPytest)
-    client, link = _fork_for_client(*channels)
+    client, link = _fork_for_client(*(Channel(adopt(each)) for each in sockets))
     _take_on(order, name)
     lifecycle.reset_after_fork(preloader)
     keys.unclaimed.append(ServedRun(link, client, preloader, order.purpose, list(order.done)))
@@ -65,6 +61,16 @@ def _take_on(order: Order, name: str) -> None:
     tree.rename(name)
     order.command.adopt()
     lifecycle.renew_standard_modules()
+
+
+def _become_template(wanted: WantTemplate, received: list[int], preloader: Preloader) -> NoReturn:
+    channel = descriptors.above(max([2, *wanted.numbers]), received[0])
+    os.close(received.pop(0))
+    if wanted.numbers and not descriptors.place(wanted.numbers, received):
+        os._exit(1)
+    for stream in 1, 2:
+        redirect(stream, wanted.run_folder / "templates.log")
+    serve_forked(Channel(adopt(channel)), wanted.run_folder, preloader, wanted.origin)
 
 
 def _fork_for_client(client: Channel, link: Channel) -> list[Channel]:

@@ -165,17 +165,15 @@ class _Importer:
 
     @contextlib.contextmanager
     def _watching_lookups(self) -> Iterator[None]:
-        """Record `getcwd` calls and missing files, for which Python raises no audit event."""
+        """Record `getcwd` and `stat` calls, for which Python raises no audit event."""
         real = sys.modules["os"]
         stat, getcwd = real.stat, real.getcwd
 
         def our_stat(path: Any, **options: Any) -> Any:
-            try:
-                return stat(path, **options)
-            except FileNotFoundError:
-                if real.stat is our_stat:  # A library may have kept this function.
-                    self._file_read(os.fsdecode(path))
-                raise
+            # A library may have kept this function.
+            if real.stat is our_stat and isinstance(path, str | os.PathLike):
+                self._file_read(os.fsdecode(path))
+            return stat(path, **options)
 
         def our_getcwd() -> Any:
             # `inspect` makes every module's file name absolute, and keeps that to itself.
@@ -242,6 +240,12 @@ class _Importer:
             path, _, flags = arguments
             if isinstance(path, str | os.PathLike) and not flags & (os.O_WRONLY | os.O_RDWR):
                 self._file_read(os.fsdecode(path))
+        elif event == "sqlite3.connect" and isinstance(arguments[0], str | os.PathLike):
+            self._file_read(os.fsdecode(arguments[0]))
+        elif event in ("os.listdir", "os.scandir") and isinstance(arguments[0], str | os.PathLike):
+            # Those who list the import path look for modules, and other checks cover that.
+            if (folder := os.fsdecode(arguments[0])) not in (".", *sys.path):
+                self._file_read(os.path.join(folder, ""))
         elif event in ("tempfile.mkdtemp", "tempfile.mkstemp"):
             self._folders.append(arguments[0])
         elif event == "ctypes.dlopen" and arguments[0]:
@@ -249,7 +253,8 @@ class _Importer:
 
     def _file_read(self, path: str) -> None:
         is_system = path.startswith(("/proc/", "/sys/", "/dev/", sys.base_prefix + "/lib"))
-        if path.endswith((".py", ".pyc")):
+        is_library = code.is_installed(path) or code.is_internal(path)
+        if path.endswith(".pyc") or (is_library and path.endswith((".py", os.sep))):
             return
         if code.is_installed(path):
             self._record.library_data.add(path)
@@ -258,11 +263,17 @@ class _Importer:
 
 
 def checksum(path: str) -> int | None:
+    """A folder's names count only if its path ends with a slash."""
     try:
+        if os.path.isdir(path):
+            names = set(os.listdir(path) if path.endswith(os.sep) else ()) - {"__pycache__"}
+            return zlib.crc32(os.fsencode("/".join(sorted(names))))
         if not os.path.isfile(path):
-            return 0 if os.path.isdir(path) else None
+            return None
+        if (found := os.stat(path)).st_size > _BYTES_COMPARED:
+            return hash((found.st_ino, found.st_size, found.st_ctime_ns))
         with open(path, "rb") as file:
-            return zlib.crc32(file.read(_BYTES_COMPARED), os.path.getsize(path))
+            return zlib.crc32(file.read(), found.st_size)
     except (OSError, ValueError):
         return None
 

@@ -16,6 +16,7 @@ from pytest_muster.compat import plugins
 from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel, socket_pair
 from pytest_muster.startup import code, environment, program
+from pytest_muster.startup.fork_safety import open_descriptors
 from pytest_muster.startup.hidden import HiddenModules, Stale
 from pytest_muster.startup.imports import Import
 from pytest_muster.startup.last_start import LastStart
@@ -29,6 +30,7 @@ class ImportStage(NamedTuple):
 
     wanted: ImportList
     variables: environment.Changes  # those that pytest and muster have set by then
+    path: Sequence[str]  # the folders that pytest has put first on the import path
     are_plugins: bool = False
 
 
@@ -37,6 +39,7 @@ class Forecast(NamedTuple):
 
     plugins: Sequence[str] = ()
     variables: environment.Changes = {}  # noqa: RUF012
+    path: Sequence[str] = ()
     start: LastStart = LastStart()
     project: frozenset[str] = frozenset()
     learned: ImportList | None = None  # what its tests import, for templates only
@@ -46,15 +49,19 @@ class Forecast(NamedTuple):
         if self.plugins:
             wanted = ImportList([Import(name, {}) for name in self.plugins], self.project)
             stages.append(
-                ImportStage(wanted, {"PYTEST_VERSION": pytest.__version__}, are_plugins=True)
+                ImportStage(
+                    wanted, {"PYTEST_VERSION": pytest.__version__}, self.path, are_plugins=True
+                )
             )
         imports, excluded = self.start.imports, self.project.union(self.start.left_out)
         groups = [[each] for each in imports[:_MOST_LONE_IMPORTS]] + [imports[_MOST_LONE_IMPORTS:]]
         stages += [
-            ImportStage(ImportList(group, excluded), self.variables) for group in groups if group
+            ImportStage(ImportList(group, excluded), self.variables, self.path)
+            for group in groups
+            if group
         ]
         if with_learned and self.learned:
-            stages.append(ImportStage(self.learned, self.variables))
+            stages.append(ImportStage(self.learned, self.variables, self.path))
         return stages
 
     def without_libraries(self) -> Forecast:
@@ -70,11 +77,12 @@ class RunPytest(NamedTuple):
 
 
 class WantTemplate(NamedTuple):
-    """This carries the channel that the template is to serve."""
+    """This carries the channel that the template is to serve, and then the client's descriptors."""
 
     stages: list[ImportStage]
     run_folder: Path
     origin: keys.InitialState
+    numbers: list[int]  # of those descriptors
 
 
 class ServedRun:
@@ -94,8 +102,9 @@ class ServedRun:
         self.libraries = [each for s in stages if not s.are_plugins for each in s.wanted.imports]
         self.on_stale: Callable[[Stale], None] = lambda _: self.start_over()
         self.after_restart: Forecast | None = None
-        self._link, self._client, self._stages = link, client, stages
-        self._environment = environment.snapshot()
+        self._link, self._client = link, client
+        self._environment, self._path = environment.snapshot(), list(sys.path)
+        self._inherited = [n for n, _, _ in open_descriptors() if os.get_inheritable(n)]
         self._is_checked = False
         HiddenModules(preloader, lambda stale: self.on_stale(stale))
 
@@ -107,6 +116,7 @@ class ServedRun:
         wanted = self.forecast._replace(
             plugins=[name for name, file in names if is_clean and _is_other_plugin(file)],
             variables=environment.changes(self._environment, environment.snapshot()),
+            path=tuple(each for each in sys.path if each not in self._path),
             start=start,
             project=project,
         )
@@ -131,13 +141,14 @@ class ServedRun:
         stages = forecast._replace(start=replace(forecast.start, imports=libraries)).stages()
         if learned:
             ready = list(forecast.learned.imports) if forecast.learned else []
-            if not ready or stages != self._stages or ready != learned[: len(ready)]:
+            if not ready or libraries != self.libraries or ready != learned[: len(ready)]:
                 return None
             stages = forecast.stages(with_learned=True)
         ours, theirs = socket_pair()
         with theirs:
+            order = WantTemplate(stages, folder, origin, self._inherited)
             try:
-                self._link.send(WantTemplate(stages, folder, origin), [theirs.fileno()])
+                self._link.send(order, [theirs.fileno(), *self._inherited])
             except OSError:
                 ours.close()
                 return None
