@@ -18,7 +18,6 @@ _MARKERS = (
 )
 _TIMEOUT_MARKER = "timeout(seconds, func_only=False): fail the test if it runs for longer"
 _CONTROLLER = "muster-controller"
-_IN_PROCESS = {"usepdb": "--pdb", "trace": "--trace"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -47,7 +46,6 @@ def _take_control(config: pytest.Config, *, is_late: bool) -> None:
     if not options.wants_controller(config) or keys.IN_WORKER in config.stash:
         return
     has_workers = getattr(given, "numprocesses", None) != 0
-    has_workers &= not any(getattr(given, name, None) for name in _IN_PROCESS)
     _skip_assertion_rewriting()
     if keys.IS_TRIAL not in config.stash:
         from pytest_muster.reports.last_run import replace_reports
@@ -128,14 +126,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
-    notes = [
-        f"muster: {flag} needs this terminal, so tests run in this process, one by one"
-        for name, flag in _IN_PROCESS.items()
-        if options.wants_controller(config) and getattr(config.option, name, None)
-    ][:1]
     if options.is_set(config, "html") and not _is_served(config):
-        notes.append("muster: no report page is written, as this run has no workers")
-    return notes
+        return ["muster: no report page is written, as this run has no workers"]
+    return []
 
 
 def _mapping(config: pytest.Config) -> Any:

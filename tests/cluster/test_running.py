@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from support.terminal import NOT_IN_CI, PseudoTerminal
+
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pair")]
 
 # Each test waits until four run at once, so both nodes must take part.
@@ -343,3 +345,13 @@ def test_reading_a_secret_at_import_fails_the_run(suite):
     result = suite.pytest("--muster-workers=1")
     assert "passed" not in result.summary
     assert "--muster-ray-env=HUB_TOKEN" in result.output
+
+
+def test_a_debugger_on_a_node_reaches_the_terminal(suite):
+    suite.write(test_it="def test_it():\n value = 6\n breakpoint()\n assert value == 7")
+    with PseudoTerminal(suite.command(), suite.root, suite.env | NOT_IN_CI) as terminal:
+        terminal.expect(r"debugging test_it.py::test_it in .* on ", 180)
+        for command in "!value += 1", "continue":
+            terminal.expect(r"\(Pdb\) ")
+            terminal.send(f"{command}\r")
+        assert terminal.exit_code() == 0

@@ -148,9 +148,10 @@ def test_a_suite_that_does_not_load(suite, modules, args, code, words):
     assert "secret" not in json.dumps(found)
 
 
-def test_with_a_debugger_there_are_no_workers(suite):
+def test_with_n0_there_are_no_workers(suite):
     suite.write(test_it=TEST)
-    assert "tests run in the pytest process" in suite.muster("doctor", "-pmuster", "--pdb").stdout
+    answer = suite.muster("doctor", "-pmuster", "-pxdist", "-n0")
+    assert "tests run in the pytest process" in answer.stdout
 
 
 def test_a_cluster_is_not_taken_for_this_machine(suite):

@@ -35,7 +35,7 @@ def test_no_way_of_ending_early_leaves_the_green_reports(suite):
     assert children(own) == ["run error"]
 
     suite.write(conftest="")
-    suite.run(PAGE, "--pdb")
+    suite.run(PAGE, "-pxdist", "-n0")
     assert "This run has no page" in page.read_text()
 
 

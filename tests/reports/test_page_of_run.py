@@ -219,7 +219,7 @@ def test_a_page_that_cannot_be_written_at_the_end_changes_no_verdict(suite, page
 
 def test_a_run_without_workers_says_that_it_writes_no_page(suite, page):
     suite.write(test_it="def test_it(): pass")
-    assert "no report page is written" in suite.pytest(PAGE, "--pdb").output
+    assert "no report page is written" in suite.pytest(PAGE, "-pxdist", "-n0").output
 
 
 def test_the_command_overwrites_neither_its_input_nor_its_other_output(suite):

@@ -86,9 +86,10 @@ def test_durations_and_suite_properties(suite, start):
     }
 
 
-def test_pdb_runs_in_this_process_and_says_so(suite):
+def test_with_no_workers_a_debugger_runs_in_this_process(suite):
+    suite.plugins = ["xdist"]
     suite.write(conftest="note(os.getpid())", test_it="def test_it(): note(os.getpid())")
-    assert "--pdb needs this terminal" in suite.run("--pdb").output
+    assert suite.run("--pdb", "-n0").code == 0
     assert len(set(suite.notes())) == 1
 
 

@@ -12,8 +12,9 @@ import sys
 import termios
 import time
 
-CTRL_C, CTRL_D, CTRL_Z, UP = "\x03", "\x04", "\x1a", "\x1b[A"
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b[=>]|\r")
+CTRL_C, CTRL_D, CTRL_Z, UP = "\x03", "\x04", "\x1a", "\x1bOA"
+NOT_IN_CI = {"CI": "", "BUILD_NUMBER": ""}  # In CI, muster takes nobody to be at the terminal.
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[@A-Za-z]|\x1b[=>]|\r")
 # A session's leader gains a controlling terminal by opening one. `preexec_fn` is unsafe in threads.
 _TAKE_TERMINAL = 'exec <>"$0"; exec "$@"'
 

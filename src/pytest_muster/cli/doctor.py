@@ -101,7 +101,7 @@ def _machine(machine: MachineSummary) -> Iterator[str]:
 
 def _start(start: StartSummary) -> Iterator[str]:
     if start.workers is None:
-        reason = "" if start.obstacles else ", because of -n0, --pdb or --trace"
+        reason = "" if start.obstacles else ", because of -n0"
         yield f"start: tests run in the pytest process{reason}"
     else:
         asked = " as asked" if start.asked == start.workers else ""

@@ -11,10 +11,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import sleep
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_muster.compat import xdist
+from pytest_muster.compat import debuggers, xdist
 from pytest_muster.controller import exits
 from pytest_muster.controller.debug_trace import DebugTrace
 from pytest_muster.controller.gang import (
@@ -48,6 +49,9 @@ from pytest_muster.protocol.spec import ForkFailure, StartRecipe
 from pytest_muster.scheduling import model
 from pytest_muster.scheduling.scheduler import Scheduler
 from pytest_muster.util.clock import monotonic
+
+if TYPE_CHECKING:
+    from pytest_muster.controller.prompts import Prompts
 
 _TICK = 0.1
 _BATCH_SECONDS = 0.01
@@ -130,6 +134,12 @@ class Dispatcher:
         self._has_seen_signal = False
         self._next_tick = self._last_wanted = 0.0
         self._may_batch_reads = False
+        self._prompts: Prompts | None = None  # once a debugger has started
+
+    @property
+    def is_at_prompt(self) -> bool:
+        """Whether a debugger has the terminal, so that the run may not end for hours."""
+        return self._prompts is not None and self._prompts.is_at_prompt
 
     def submit(self, tasks: list[model.Task]) -> None:
         if tasks:
@@ -143,6 +153,13 @@ class Dispatcher:
 
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
         """Handle events until all work is done, `until` is true, or a second signal has come."""
+        try:
+            self._run(until)
+        finally:
+            if self._prompts:
+                self._prompts.close()
+
+    def _run(self, until: Callable[[], bool]) -> None:
         while True:
             self._drain()
             if self.signals and not self._has_seen_signal:
@@ -178,8 +195,11 @@ class Dispatcher:
             self.submit(self.nodes.release_held_back())
             self._results.tick(now, [g.supervisor.test for g in running if g.supervisor.test])
         for gang in running:
-            if now >= gang.supervisor.deadline:
+            if now >= gang.supervisor.deadline or gang.supervisor.debugging:
                 self._supervise(gang, model.TimePassed(now))
+        if self._prompts:
+            is_ending = bool(self.stop_request or self.signals)
+            self._prompts.advance(now, is_stopped=self.is_stopped, is_ending=is_ending)
 
     def _drain(self) -> None:
         while self._queue:
@@ -274,8 +294,13 @@ class Dispatcher:
                     gang.cannot_join = f"rank {rank}: {reason}"
             case messages.TakenBack(count):
                 self._queue.append(model.Recalled(gang.number, count, monotonic()))
-            case messages.Output(text):
-                self._terminal.show_output(text)
+            case messages.WantsPrompt(is_post_mortem):
+                self._supervise(gang, message, rank)
+                self._queue_for_prompt(gang, rank, is_post_mortem)
+            case (
+                messages.WantsLine() | messages.LeftPrompt() | messages.Output() | messages.Screen()
+            ):
+                self._prompt_message(gang, rank, message)
             case messages.GangExited(fork_failure):
                 self._gang_exited(gang, node, fork_failure)
             case messages.GpuMemoryFreed(complaint):
@@ -285,6 +310,33 @@ class Dispatcher:
                 if gang.unfreed == {node}:
                     self._queue.append(model.GangEnded(gang.number, monotonic()))
                 gang.unfreed.discard(node)
+
+    def _queue_for_prompt(self, gang: _Gang, rank: int, is_post_mortem: bool) -> None:
+        from pytest_muster.controller.console import Console
+        from pytest_muster.controller.prompts import Prompts, Turn
+
+        if self._prompts is None:
+            console = Console(debuggers.real_input(self._session.config))
+            self._prompts = Prompts(console, self._terminal)
+        supervisor, test = gang.supervisor, gang.supervisor.test
+        title = exits.worker_title(gang.name, self._transport.hosts[gang.rank_nodes[rank]].name)
+        if test:
+            title = f"{self._plan.items[test.number].nodeid} in {title}"
+        if supervisor.size > 1:
+            title += f", rank {rank} of {supervisor.size}"
+        turn = Turn(supervisor, rank, test, is_post_mortem, title, lambda it: self._send(gang, it))
+        self._prompts.add(turn, monotonic())
+
+    def _prompt_message(self, gang: _Gang, rank: int, message: messages.PromptMessage) -> None:
+        prompts = self._prompts
+        is_taken = prompts and prompts.receive(gang.supervisor, rank, message, monotonic())
+        if isinstance(message, messages.LeftPrompt):
+            self._supervise(gang, message, rank)
+        elif isinstance(message, messages.WantsLine) and not is_taken:
+            self._send(gang, messages.Send(rank, messages.Reply("")))
+        elif isinstance(message, messages.Output) and not is_taken:
+            label = f"[rank {rank}] " if gang.shape.ranks > 1 else ""
+            self._terminal.show_output(message.text, label)
 
     def _supervise(self, gang: _Gang, event: SupervisorInput, rank: int = 0) -> None:
         for output in gang.supervisor.handle(event, monotonic(), rank):
@@ -299,7 +351,7 @@ class Dispatcher:
         """Without `node`, the command goes to the node of its rank, or else to all the gang's."""
         if self._trace:
             self._trace.command(gang.number, command)
-        if isinstance(command, (messages.Send, messages.SendSignal)):
+        if isinstance(command, messages.RankCommand):
             node = gang.rank_nodes[command.rank]
         for each in set(gang.rank_nodes) if node is None else (node,):
             self._transport.send(each, gang.number, command)

@@ -89,7 +89,10 @@ RankMessage = (
     messages.Phase | messages.TestProgress | messages.Loading | messages.AllGather
     | messages.Sampled | messages.ExitEvidence | messages.RankExited
 )  # fmt: skip
-SessionMessage = messages.Ready | messages.StopRun | messages.Finished
+SessionMessage = (
+    messages.Ready | messages.StopRun | messages.Finished | messages.WantsPrompt
+    | messages.LeftPrompt
+)  # fmt: skip
 Control = model.Give | model.Finish | model.TimePassed | Scheduled | RunInterrupted | messages.Kill
 SupervisorInput = RankMessage | SessionMessage | Control | NodeGone | AllExited
 SupervisorEvent = AttemptBegan | model.NextWanted | AttemptEnded | GangDown
@@ -116,6 +119,10 @@ class GangSupervisor:
         self.is_retiring = False  # It starts no test after those that it has taken.
         self.exit_is_explained = False  # A verdict or a signal says why it ends.
         self.overdue: Literal["", "start", "wait", "exit"] = ""  # the step that took too long
+        self.debugging: set[int] = set()  # These ranks are at a debugger's prompt, or wait for it.
+        self._owes_stop = (
+            False  # A rank has failed meanwhile, and the others are yet to be stopped.
+        )
         self._number = number
         self._has_backend = bool(shape.backend)
         self._test_limits = test_limits
@@ -137,6 +144,8 @@ class GangSupervisor:
 
     def handle(self, event: SupervisorInput, now: float, rank: int = 0) -> list[SupervisorOutput]:
         """`rank` is the one that the event comes from or is about, if there is one."""
+        if self.debugging:
+            self._leave_out(now - self._now)
         self._now, self._outputs = now, []
         if self.state is State.LOST and not isinstance(event, AllExited | model.TimePassed):
             return []
@@ -164,6 +173,11 @@ class GangSupervisor:
                 self._ready(rank)
             case messages.AllGather(value):
                 self._gather(rank, value)
+            case messages.WantsPrompt():
+                if not (self._is_over or self._is_withdrawn) and self._run_interrupted is None:
+                    self.debugging.add(rank)
+            case messages.LeftPrompt():
+                self._left_prompt(rank)
             case messages.StopRun():
                 if event.in_test:
                     self._withdraw()
@@ -182,11 +196,12 @@ class GangSupervisor:
             case Scheduled():
                 self._reply(NextAction.RETIRE if self.is_retiring else NextAction.GO_ON)
             case model.TimePassed():
-                if now >= self.deadline:
+                if now >= self.deadline and not self.debugging:
                     self.deadline = math.inf
                     self._at_deadline()
             case RunInterrupted(reason):
                 self._run_interrupted = reason
+                self.debugging.clear()
                 self._end_for_the_run(reason)
             case messages.Kill():
                 self._kill()
@@ -240,7 +255,7 @@ class GangSupervisor:
     def _begin(self, number: int) -> RunningTest:
         ranks = [RankState(rank) for rank in range(self.size)]
         self.test = test = RunningTest(number, ranks, self._now)
-        self.last_test = number
+        self.last_test, self._owes_stop = number, False
         for rank, code in self.exit_codes.items():  # These died just before the test.
             ranks[rank].exit_code = code
         if self._is_over:
@@ -346,6 +361,24 @@ class GangSupervisor:
             self.state, self.deadline = State.IDLE, math.inf
             self._finish_if_idle()
 
+    # Debuggers
+
+    def _leave_out(self, seconds: float) -> None:
+        """Time that any rank has spent on a debugger's prompt counts against no limit."""
+        self.deadline += seconds
+        if self.test:
+            self.test.started += seconds
+
+    def _left_prompt(self, rank: int) -> None:
+        if rank not in self.debugging:
+            return
+        self.debugging.remove(rank)
+        if self.test and not self.debugging:
+            for state in self.test.ranks:
+                state.waits_since = self._now  # A stall is counted from here.
+            if self._owes_stop:
+                self._stop_other_ranks(self.test)
+
     # Failures
 
     def _rank_exited(self, rank: int, code: int) -> None:
@@ -359,6 +392,7 @@ class GangSupervisor:
                 self._rank_left_test(test)
         elif not (test or rank in self.finished or self.exit_is_explained):
             self._kill()  # The other ranks would wait for it.
+        self._left_prompt(rank)
 
     def _died_first(self, test: RunningTest, state: RankState) -> bool:
         """Returns whether the failures for which it was stopped came from its own death."""
@@ -370,6 +404,7 @@ class GangSupervisor:
 
     def _all_exited(self) -> None:
         test, self.state, self.deadline = self.test, State.EXITED, math.inf
+        self.debugging.clear()
         if test and not self._is_withdrawn:
             for state in test.unfinished():
                 state.exit_code = -signal.SIGKILL
@@ -379,6 +414,7 @@ class GangSupervisor:
 
     def _withdraw(self) -> None:
         self.exit_is_explained = self._is_withdrawn = True
+        self.debugging.clear()
         if not self._is_over:
             self.state = State.STOPPING if self.test else State.FINISHING
             self._set_deadline(
@@ -396,7 +432,8 @@ class GangSupervisor:
 
     def _stop_other_ranks(self, test: RunningTest) -> None:
         self.exit_is_explained = True
-        if self.state is not State.RUNNING:
+        self._owes_stop = bool(self.debugging)
+        if self.state is not State.RUNNING or self.debugging:
             return
         self.state = State.STOPPING
         for state in test.still_testing():
@@ -420,7 +457,7 @@ class GangSupervisor:
 
     def _blocked(self, test: RunningTest, state: RankState, message: messages.Blocked) -> None:
         state.blocked, state.blocked_at = message, self._now
-        if not test.is_stalled(self._now, self._limits.stall):
+        if self.debugging or not test.is_stalled(self._now, self._limits.stall):
             return
         if self.state is State.RUNNING:
             self._interrupt(test, "stall", "the ranks are out of step")
@@ -468,6 +505,7 @@ class GangSupervisor:
     def _kill(self) -> None:
         if not self._is_over:
             self.state = State.KILLED
+            self.debugging.clear()
             self._outputs.append(messages.Kill())
             # A process that is stuck in a driver call does not die. The run goes on without it.
             self._set_deadline(self._limits.die, lambda: self._outputs.append(messages.Abandon()))

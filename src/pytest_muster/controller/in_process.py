@@ -63,6 +63,11 @@ class InProcess:
     def pytest_timeout_set_timer(self) -> bool:
         return True  # The time is kept here.
 
+    def pytest_enter_pdb(self) -> None:
+        limit = self._plan.limits[self._test]
+        if math.isfinite(limit.seconds):
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
     @contextlib.contextmanager
     def _time_limit(self, *, for_call: bool) -> Iterator[None]:
         limit = self._plan.limits[self._test]

@@ -41,6 +41,7 @@ from pytest_muster.selection.unstable import excuse
 # Importing a learned module puts others in `sys.modules` too, which may fail a test about imports.
 _FIRST_IMPORT = re.compile(r"sys\.modules|DID NOT WARN")
 _NOT_REPEATABLE = "is not retried: it failed in the teardown of a fixture that other tests used"
+_RESULT_IS_VOID = "runs again, since a module that was imported ahead may have decided its result"
 _MOST_LONE_RETRIES = 8
 _LACK_OF_MEMORY = ("contention", "out-of-memory")
 _SKIPS = ("skipped", "xfailed")
@@ -129,9 +130,12 @@ class Results:
         is_void = children.learn(test, has_failed=has_failed)
         is_void &= not (is_checked or test.was_cut_short)
         if self._learn_imports(test, verdict, recipe) or is_void:
+            if test.was_debugged:
+                self.terminal.say(f"{item.nodeid} {_RESULT_IS_VOID}")
             return self.plan.again(number, alone=number in self._earlier) if may_retry else None
         if is_checked and not test.was_cut_short:
             return self._check_children(verdict, test, may_retry=may_retry)
+        may_retry &= not test.was_debugged
         if number in self._sharing and may_retry and has_failed:
             self._unconfirmed[number] = verdict, test
         else:
@@ -294,6 +298,8 @@ class Results:
         if earlier and not has_failed and (why := self._why_failure_stands(number, attempt)):
             verdict, attempt = _still_failed(earlier[-1], attempt, why)
             attempt.final = True
+        elif test and has_failed and test.was_debugged:
+            attempt.final = True  # The user has seen this failure, and a retry could hide it.
         elif test and has_failed and self._is_retry_due(attempt, test, verdict.reports):
             attempt.final = test.failed_in_shared_teardown
             if attempt.final:
@@ -303,7 +309,8 @@ class Results:
             attempt.final = False
         else:
             attempt.final = attempt.cause != "contention"
-        if attempt.final and test and not test.was_cut_short and (has_failed or not earlier):
+        is_typical = test and not (test.was_cut_short or test.was_debugged)
+        if attempt.final and is_typical and (has_failed or not earlier):
             self.contention.note_verdict(attempt, was_contention=False)
         self._record(
             number, attempt, verdict.reports, was_cut_short=bool(test and test.was_cut_short)

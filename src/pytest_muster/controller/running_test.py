@@ -78,6 +78,7 @@ class RunningTest:
     shared: bool = False  # Other gangs were alive on its nodes meanwhile.
     least_room: dict[str, Level] = field(default_factory=dict)  # as far as it was seen
     most_shared_memory: int = 0  # free, on its node, at any time in the run
+    was_debugged: bool = False  # The user has had a prompt in it.
     out_of_memory_kill: bool = False
     descendant_memory: int = 0  # for each rank
     processes: int = 1  # that each rank kept at work

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 
 from pytest_muster.children.records import ChildSettings
-from pytest_muster.compat import coverage, cpython, pytest_internals, xdist
+from pytest_muster.compat import coverage, cpython, debuggers, pytest_internals, xdist
 from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.config.ids import bare_id
 from pytest_muster.config.settings import LEASED_GPUS, LEASED_MEMORY
@@ -219,6 +219,7 @@ def invocation_before_collection(config: pytest.Config, objects: PluginObjects) 
         parameters=[],
         environment={},
         is_partial=bool(objects.stay_here),  # One of them may have dropped tests without a word.
+        debugging=tuple(name for name in debuggers.OPTIONS if config.getoption(name, False)),
     )
 
 

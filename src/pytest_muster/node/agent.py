@@ -14,7 +14,7 @@ import socket
 from collections import deque
 from collections.abc import Callable, Iterator
 from time import sleep
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_muster.machine import limits, room
 from pytest_muster.machine.gpus import Driver
@@ -32,7 +32,12 @@ from pytest_muster.protocol.messages import AgentEvent, ExitEvidence, GangEvent,
 from pytest_muster.protocol.spec import Invocation, OutputFiles
 from pytest_muster.util.clock import monotonic
 
+if TYPE_CHECKING:
+    from pytest_muster.node.pseudo_terminal import DebuggersTerminal
+
 _FORWARD_OUTPUT_EVERY = 0.1
+_ECHO_EVERY = 0.01
+_WAIT_FOR_LINE = 0.5
 _KILLING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -51,6 +56,8 @@ class LocalGang(SampledGang):
         self.template = template
         self.is_abandoned = self.was_killed_for_ram = False
         self.in_shared_teardown: set[int] = set()
+        self.terminals: dict[int, DebuggersTerminal] = {}
+        self.at_prompt: set[int] = set()
         self._followers: dict[int, output.Follower] = {}
         self._signalled: dict[int, int] = {}  # the last signal to each rank in this test
 
@@ -79,10 +86,30 @@ class LocalGang(SampledGang):
             self.test.ranks.discard(rank)
             self.test = self.test if self.test.ranks else None
 
-    def new_output(self) -> Iterator[GangEvent]:
+    def new_output(self, *all_of: int) -> Iterator[GangEvent]:
+        """Ranks' lines would cut into each other, so a line's start waits briefly for its end."""
         for rank, follower in self._followers.items():
-            for text in follower.pieces():
+            waits = len(self.ranks) > 1 and rank not in all_of
+            for text in follower.lines(monotonic(), _WAIT_FOR_LINE if waits else 0):
                 yield GangEvent(self.number, rank, messages.Output(text))
+
+    def open_terminal(self, rank: int, columns: int, rows: int) -> str:
+        from pytest_muster.node.pseudo_terminal import DebuggersTerminal
+
+        if rank not in self.terminals:
+            self.terminals[rank] = DebuggersTerminal()
+        self.terminals[rank].resize(columns, rows)
+        self.at_prompt.add(rank)
+        return self.terminals[rank].device
+
+    def new_screens(self) -> Iterator[GangEvent]:
+        for rank in list(self.at_prompt):
+            if data := self.terminals[rank].read():
+                yield GangEvent(self.number, rank, messages.Screen(data))
+
+    def leave_prompt(self, rank: int) -> Iterator[GangEvent]:
+        yield from self.new_screens()
+        self.at_prompt.discard(rank)
 
     def stacks_if_signalled(self, rank: int) -> ExitEvidence | None:
         if self._signalled.get(rank, signal.SIGKILL) == signal.SIGKILL:
@@ -107,6 +134,8 @@ class LocalGang(SampledGang):
     def close(self) -> None:
         for follower in self._followers.values():
             follower.close()
+        for terminal in self.terminals.values():
+            terminal.close()
         shutil.rmtree(self.processes.folder, ignore_errors=True)
 
     def _files(self, rank: int) -> OutputFiles:
@@ -163,6 +192,12 @@ class NodeAgent:
                 processes.channels[gang.ranks.index(rank)].try_send(message)
             case messages.SendSignal(rank, signal_number):
                 gang.signal(rank, signal_number)
+            case messages.OpenTerminal(rank, columns, rows):
+                device = gang.open_terminal(rank, columns, rows)
+                self.execute(number, messages.Send(rank, messages.Reply(device)))
+            case messages.PressKeys(rank, keys):
+                if rank in gang.at_prompt:
+                    gang.terminals[rank].press(keys)
             case messages.Kill():
                 for rank in gang.ranks:
                     gang.signal(rank, signal.SIGKILL)
@@ -205,6 +240,9 @@ class NodeAgent:
         sampler = self._sampler
         sampler.take(self._living.values(), monotonic())
         pause = ram_guard.PERIOD if self._ram_guard.is_needed else sampler.period / 2
+        for gang in [gang for gang in self._living.values() if gang.at_prompt]:
+            pause = _ECHO_EVERY
+            yield from gang.new_screens()
         timeout = 0 if sampler.has_samples or self._answers else pause
         for processes, index, data in self._supervisor.poll(timeout):
             while self._answers:
@@ -234,22 +272,26 @@ class NodeAgent:
         message: messages.GangMessage
         if isinstance(data, Exited):
             gang.leave_test(rank)
+            yield from gang.leave_prompt(rank)
             yield GangEvent(gang.number, rank, self._examine(gang, rank, data.code))
             message = messages.RankExited(data.code)
         elif isinstance(data, Gone):
-            yield from gang.new_output()
+            yield from gang.new_output(*gang.ranks)
             message = self._remove(gang)
         elif isinstance(message := messages.unpack(data), messages.Phase):
             gang.enter_test(rank, message.test)
         elif isinstance(message, messages.Done):
             yield from self._sampler.complete(gang, rank, message)
             gang.leave_test(rank)
-            yield from gang.new_output()
+            yield from gang.new_output(rank)
             if stacks := gang.stacks_if_signalled(rank):
                 yield GangEvent(gang.number, rank, stacks)
         elif isinstance(message, messages.SharedTeardown):
             gang.in_shared_teardown -= {rank}
             gang.in_shared_teardown |= {rank} if message.is_running else set()
+        elif isinstance(message, messages.DebuggerMessage):
+            yield from gang.leave_prompt(rank)
+            yield from gang.new_output(rank)
         elif isinstance(message, messages.Ready):
             gang.follow_output(rank)  # What it has written until now is only evidence.
         yield GangEvent(gang.number, rank, message)

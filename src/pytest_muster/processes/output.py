@@ -72,6 +72,7 @@ class Follower:
         self._descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
         self._position = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished, self._unfinished_since = "", 0.0
 
     def read(self) -> str:
         return "".join(self.pieces())
@@ -83,6 +84,21 @@ class Follower:
             self._position += len(data)
             if text := self._decoder.decode(data):
                 yield text
+
+    def lines(self, now: float, patience: float) -> Iterator[str]:
+        """Like `pieces`, but keep an unfinished line back for up to `patience` seconds."""
+        for text in self.pieces():
+            lines, end, rest = (self._unfinished + text).rpartition("\n")
+            if end or not self._unfinished:
+                self._unfinished_since = now
+            if not patience or len(rest) > TAIL_BYTES:
+                end, rest = end + rest, ""
+            self._unfinished = rest
+            if end:
+                yield lines + end
+        if self._unfinished and now - self._unfinished_since >= patience:
+            rest, self._unfinished = self._unfinished, ""
+            yield rest
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -169,6 +169,25 @@ class Recorded(NamedTuple):
     value: str
 
 
+class WantsPrompt(NamedTuple):
+    """A debugger waits for a `Reply`: a terminal's device, "" to ask for lines, or None for no."""
+
+    is_post_mortem: bool
+
+
+class WantsLine(NamedTuple):
+    """The debugger waits for a `Reply` with a line of input, which is empty at the input's end."""
+
+
+Departure = Literal["resumed", "stepping", "examined", "quit"]  # "examined" ends a post-mortem.
+
+
+class LeftPrompt(NamedTuple):
+    """This follows each `WantsPrompt`, even one that was refused."""
+
+    how: Departure
+
+
 class StopRun(NamedTuple):
     kind: Literal["exit", "interrupt", "fail"]
     reason: str
@@ -189,7 +208,11 @@ TestProgress = (
     Done | AtTeardown | Raised | InterruptAck | SharedTeardown | Blocked | WarmChildStarts
 )
 StartProgress = Loading | Loaded | Ready | OtherTests | StaleModules | CannotJoin
-WorkerMessage = StartProgress | Phase | TestProgress | AllGather | Recorded | StopRun | Finished
+DebuggerMessage = WantsPrompt | WantsLine | LeftPrompt
+WorkerMessage = (
+    StartProgress | Phase | TestProgress | AllGather | Recorded | StopRun | Finished
+    | DebuggerMessage
+)  # fmt: skip
 
 
 def pack(message: WorkerMessage) -> WorkerMessage | tuple[Any, ...]:
@@ -265,6 +288,21 @@ class SendSignal:
 
 
 @dataclass(frozen=True)
+class OpenTerminal:
+    """The node answers a rank's `WantsPrompt` with a pseudo-terminal of this size."""
+
+    rank: int
+    columns: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class PressKeys:
+    rank: int
+    keys: bytes
+
+
+@dataclass(frozen=True)
 class Kill:
     pass
 
@@ -281,9 +319,8 @@ class AwaitGpuMemory:
     gpu_memory: int  # what the gang may have held on a GPU
 
 
-NodeCommand = (
-    StartRanks | GiveTickets | TakeBack | Send | SendSignal | Kill | Abandon | AwaitGpuMemory
-)
+RankCommand = Send | SendSignal | OpenTerminal | PressKeys
+NodeCommand = StartRanks | GiveTickets | TakeBack | RankCommand | Kill | Abandon | AwaitGpuMemory
 
 
 # From a node to the controller
@@ -297,6 +334,12 @@ class Output(NamedTuple):
     """A worker has written this past pytest's capture."""
 
     text: str
+
+
+class Screen(NamedTuple):
+    """A debugger has written this to its pseudo-terminal."""
+
+    data: bytes
 
 
 class Sampled(NamedTuple):
@@ -333,7 +376,8 @@ class GpuMemoryFreed(NamedTuple):
 
 
 GangExit = ExitEvidence | RankExited | GangExited | GpuMemoryFreed
-GangMessage = WorkerMessage | TakenBack | Output | Sampled | GangExit
+GangMessage = WorkerMessage | TakenBack | Output | Screen | Sampled | GangExit
+PromptMessage = WantsLine | LeftPrompt | Output | Screen
 
 
 class GangEvent(NamedTuple):

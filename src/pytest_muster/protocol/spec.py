@@ -76,6 +76,7 @@ class Invocation(NamedTuple):
     must_match: bool = False  # A worker that collects other tests is to run none.
     is_partial: bool = False  # The controller has left out tests that `deselected` lacks.
     options: tuple[tuple[str, object], ...] = ()  # values that replace those of the arguments
+    debugging: tuple[str, ...] = ()  # pytest's names for --pdb and --trace, if they were given
 
 
 class OutputFiles(NamedTuple):

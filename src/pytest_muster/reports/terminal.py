@@ -45,6 +45,8 @@ class Terminal:
         self._started = self._logged = monotonic()
         self._drawn = 0  # lines of the live view that are on the screen
         self._mid_line = False
+        self._label = ""  # of the last output
+        self.is_lent = False  # A debugger has the screen, and what is written now is shown later.
         reporter = config.pluginmanager.get_plugin("terminalreporter")
         self._reporter: pytest.TerminalReporter | None = reporter
         # Another plugin's reporter keeps its own view.
@@ -111,14 +113,23 @@ class Terminal:
             self._reporter.write_line(f"muster: {text}")
             self._reporter.flush()
 
-    def show_output(self, text: str) -> None:
+    def show_output(self, text: str, label: str = "") -> None:
+        """`label` begins each line."""
         if self._reporter:
+            if label != self._label:
+                self._label = label
+                self.clear()
+            if label:
+                start = "" if self._mid_line else label
+                if self._only_adds_notes and start:
+                    self._reporter.ensure_newline()
+                text = start + text[:-1].replace("\n", f"\n{label}") + text[-1:]
             self._erase()
             pytest_internals.write_output(self._reporter, text)
             self._mid_line = not text.endswith("\n")
 
     def refresh(self, now: float, running: Sequence[Running]) -> None:
-        if not (self._reporter and self._is_ours) or self._verbosity < 0:
+        if not (self._reporter and self._is_ours) or self._verbosity < 0 or self.is_lent:
             return
         counts = f"{self._finished}/{self._total}"
         counts += f", {self._failed} failed" if self._failed else ""

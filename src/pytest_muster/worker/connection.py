@@ -87,7 +87,9 @@ class Connection:
         finally:
             self._listening = False
 
-    def ask(self, message: WorkerMessage, timeout: float | None = None) -> Any:
+    def ask(
+        self, message: WorkerMessage, timeout: float | None = None, *, in_test: bool = False
+    ) -> Any:
         """Returns None if no answer comes in time. The controller can then send no other."""
         self._listening = True
         try:
@@ -96,7 +98,8 @@ class Connection:
                 self._channel.socket.shutdown(socket.SHUT_RD)
                 return None
             while not isinstance(answer := self._channel.receive()[0], Reply):
-                pass  # This interruption has come too late.
+                if in_test:  # Otherwise this interruption has come too late.
+                    self._interrupt = answer
             return answer.value
         finally:
             self._listening = False

@@ -40,6 +40,7 @@ from pytest_muster.startup.imports import ImportRecorder
 from pytest_muster.startup.preloading import Preloader
 from pytest_muster.util.clock import monotonic
 from pytest_muster.worker.connection import Connection, JunitForwarder, ReportBuffer
+from pytest_muster.worker.debugging import Debugging
 from pytest_muster.worker.gpu_memory import GpuGauge
 from pytest_muster.worker.loop import Loop
 from pytest_muster.worker.monitor import Health, Meter
@@ -154,6 +155,7 @@ class Worker:
         if getattr(config.option, "xmlpath", None):
             pytest_internals.replace_junit_writer(config, JunitForwarder(config, self.connection))
         self.connection.catch_crashes()
+        self._debugging = Debugging(config, self.connection)
 
     @contextlib.contextmanager
     def serving(
@@ -179,6 +181,7 @@ class Worker:
         for plugin in meter, self._reports, self._loop:
             config.pluginmanager.register(plugin)
         self._fit_other_plugins(config, items)
+        self._debugging.serve(self.invocation.debugging)
         # The controller has collected too, and has shown the same warnings and output.
         self._reports.take_warnings()
         with contextlib.suppress(FileNotFoundError):
@@ -233,7 +236,7 @@ class Worker:
         if (backend := self._backend) is None:
             return
         reruns.disable_in_rank(config)
-        place = backend.place
+        place, backend.is_debugged = backend.place, bool(self.invocation.debugging)
         config.stash[keys.RANK_INFO] = keys.RankInfo(place.rank, place.size, self._shared_folder)
         name = self.spec.backend
         for joiners in config.hook.pytest_muster_backends():

@@ -109,6 +109,7 @@ class Backend:
     def __init__(self, place: RankContext) -> None:
         self.place = place
         self.port = 0
+        self.is_debugged = False  # Ranks may then wait for hours, for one that is at a prompt.
         self._socket: socket.socket | None = None
 
     def prepare(self) -> None:

@@ -11,6 +11,7 @@ import select
 import socket
 import sys
 from collections import Counter
+from datetime import timedelta
 from time import sleep  # A test may replace `time.sleep`.
 from types import FrameType
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 from pytest_muster.frameworks.backends.base import LOOPBACK, Backend, RankContext, SyncState
 
 _IDLE_CHECKS = 10
+_TIMEOUT_WHEN_DEBUGGED = timedelta(days=1)
 
 
 def serve_store(listener: socket.SocketType) -> Any:
@@ -164,7 +166,9 @@ class Gloo(_Torch):
             store = dist.FileStore(str(folder / "rendezvous"), size)
         else:  # The prefix keeps a test's own group from finding our keys.
             store = dist.PrefixStore("muster", dist.TCPStore(site.master_address, self.port))
-        dist.init_process_group(self._name, store=store, rank=rank, world_size=size)
+        # A collective's timeout cannot be changed once a rank waits in it.
+        options: dict[str, Any] = {"timeout": _TIMEOUT_WHEN_DEBUGGED} if self.is_debugged else {}
+        dist.init_process_group(self._name, store=store, rank=rank, world_size=size, **options)
         self._group = dist.group.WORLD
         self._count_messages(dist.ProcessGroup, "send", +1)
         self._count_messages(dist.ProcessGroup, "recv", -1)

@@ -53,7 +53,6 @@ class _DryRun(LoadingPlugin):
         super().__init__(lambda config: SuiteLoad(config, Settings.read(config), lambda text: None))
         self.stopwatch = Stopwatch()
         self._save = save
-        self._has_debugger = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_cmdline_main")
     def pytest_before_configuring(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -68,7 +67,6 @@ class _DryRun(LoadingPlugin):
     def pytest_before_options_are_overruled(self, early_config: pytest.Config) -> Generator[None]:
         early_config.stash[keys.IN_WORKER] = True  # No controller starts in a worker.
         given = vars(early_config.known_args_namespace)
-        self._has_debugger = bool(given.get("usepdb") or given.get("trace"))
         if "muster_html" in given and options.is_set(early_config, "html"):
             from pytest_muster.reports.page.plugin import page_path
 
@@ -101,7 +99,7 @@ class _DryRun(LoadingPlugin):
 
     def _start(self, session: pytest.Session, requests: list[Request]) -> StartSummary:
         config, settings, policy = session.config, self.load.settings, self.load.policy
-        if xdist.distribution(config)[0] == 0 or self._has_debugger:
+        if xdist.distribution(config)[0] == 0:
             return StartSummary(settings.start, None, None, [])
         ranks = max((request.ranks for request in requests if request.backend), default=0)
         mode = policy.mode
