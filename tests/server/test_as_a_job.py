@@ -136,3 +136,16 @@ def test_the_client_imports_almost_nothing(suite, served):
     names = {line.split("|")[-1].strip() for line in output.splitlines() if "import time" in line}
     assert "pytest_muster.server.client" in names
     assert names.isdisjoint({"pytest", "argparse", "socket", "subprocess", "pickle", "json"})
+
+
+def test_a_debugger_reaches_the_clients_terminal(suite, served):
+    suite.write(test_it="import heavy\ndef test_it(): answer = 6 * 7; assert not answer")
+    served.warm_up()
+    suite.forget_notes()
+    with PseudoTerminal([*served.command, "--pdb"], suite.root, suite.env) as terminal:
+        terminal.expect(r"\(Pdb\)")
+        terminal.send("p answer + 1\n")
+        terminal.expect("43")
+        terminal.send("continue\n")
+        assert (terminal.exit_code(), terminal.is_restored) == (1, True)
+    assert suite.notes("imported") == []

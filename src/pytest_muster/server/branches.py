@@ -223,4 +223,5 @@ def _load(preloader: Preloader, stage: ImportStage, command: Command) -> Validit
 def _keep_effects(record: ImportRecord) -> bool:
     """Returns False if a fork would lose some of what this import has done."""
     warnings.filters[:0] = record.filters  # type: ignore[index]
-    return not (record.variables_set or record.random_state or record.warned)
+    warns = any(each.category is not ResourceWarning for each in record.warned)
+    return not (record.variables_set or record.random_state or warns)

@@ -9,6 +9,7 @@ import importlib.util
 import io
 import itertools
 import os
+import posix
 import sys
 import warnings
 import weakref
@@ -244,7 +245,8 @@ class _Importer:
             self._file_read(os.fsdecode(arguments[0]))
         elif event in ("os.listdir", "os.scandir") and isinstance(arguments[0], str | os.PathLike):
             # Those who list the import path look for modules, and other checks cover that.
-            if (folder := os.fsdecode(arguments[0])) not in (".", *sys.path):
+            folder = os.fsdecode(arguments[0])
+            if not (code.is_installed(folder) or _is_on_import_path(folder)):
                 self._file_read(os.path.join(folder, ""))
         elif event in ("tempfile.mkdtemp", "tempfile.mkstemp"):
             self._folders.append(arguments[0])
@@ -260,6 +262,12 @@ class _Importer:
             self._record.library_data.add(path)
         elif not is_system:
             self._record.files_read[path] = None
+
+
+def _is_on_import_path(folder: str) -> bool:
+    here = posix.getcwd()  # `os.getcwd` would count as the library's own call.
+    ours, *entries = (os.path.normpath(os.path.join(here, str(e))) for e in (folder, *sys.path))
+    return ours in entries
 
 
 def checksum(path: str) -> int | None:
