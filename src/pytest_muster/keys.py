@@ -44,6 +44,7 @@ IN_WORKER = pytest.StashKey[bool]()
 IN_RANK = pytest.StashKey[bool]()
 # A session of `muster why` or `muster doctor` leaves the reports of real runs alone.
 IS_TRIAL = pytest.StashKey[bool]()
+IS_SERVED = pytest.StashKey[bool]()
 # The controller's history, and the attribute of a report that holds metrics.
 HISTORY = pytest.StashKey[Any]()
 METRICS = "muster_metrics"

@@ -22,6 +22,7 @@ def conceal_templates() -> None:
 
 
 def _waitpid(pid: int, options: int, /) -> tuple[int, int]:
+    __tracebackhide__ = True
     if pid in (-1, 0) and all(map(tree.is_template, tree.children(os.getpid()))):
         raise ChildProcessError(errno.ECHILD, os.strerror(errno.ECHILD))
     return waitpid(pid, options)
