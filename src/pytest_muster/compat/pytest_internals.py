@@ -214,6 +214,20 @@ def index_teardown_reports(reporter: Any) -> None:
     reporter._get_teardown_reports = teardown_reports
 
 
+def take_over_failures(reporter: Any, show: Callable[[Any, Any, Any], None]) -> None:
+    """Each report in the summary goes to `show`, with the session and pytest's way to write it."""
+    write = reporter._outrep_summary
+    reporter._outrep_summary = lambda report: show(reporter._session, report, write)
+
+
+def frames_of_failure(longrepr: object) -> list[tuple[str, int]]:
+    """Returns the files and lines that pytest's account of an exception names, innermost first."""
+    entries = getattr(getattr(longrepr, "reprtraceback", None), "reprentries", ())
+    places = [getattr(entry, "reprfileloc", None) for entry in reversed(entries)]
+    places.append(getattr(longrepr, "reprcrash", None))
+    return [(str(each.path), each.lineno) for each in places if each and hasattr(each, "lineno")]
+
+
 def take_over_progress(config: pytest.Config, reporter: pytest.TerminalReporter) -> None:
     detach(config, reporter, *_REPORTER_PROGRESS)
 

@@ -5,21 +5,21 @@ from __future__ import annotations
 import itertools
 import re
 import time
-from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pytest
 
-from pytest_muster.compat.pytest_internals import TerminalRepr
 from pytest_muster.controller.running_test import RankState, RunningTest
 from pytest_muster.history.records import Attempt, split_sections
 from pytest_muster.processes.tree import describe_exit
+from pytest_muster.reports.failure_repr import FailureRepr as FailureRepr
+from pytest_muster.reports.failure_repr import Section
 from pytest_muster.util.clock import monotonic
 from pytest_muster.util.text import name_ranks
 
 Reports = list[pytest.TestReport]
-Sections = list[tuple[str, str]]
+Sections = Sequence[tuple[str, str] | Section]
 _LAST_LINES = 100
 _OUR_FRAME = re.compile(
     r'  File ".*[/\\](_pytest|pluggy|pytest_muster)[/\\].*|  File "<frozen runpy>.*'
@@ -110,13 +110,14 @@ def fail_in(
     return [*reports, failure, teardown]
 
 
-def evidence_of(ranks: list[RankState], *, named: bool) -> Sections:
-    stacks = by_text({state.rank: tidy_stacks(state.stacks) for state in ranks})
-    outputs = by_text({state.rank: last_lines(state.output) for state in ranks})
+def evidence_of(ranks: list[RankState], lead: RankState, *, named: bool) -> list[Section]:
+    """Returns the stacks and the last output. What only other ranks than `lead` have is an aside."""
+    stacks = {state.rank: tidy_stacks(state.stacks) for state in ranks}
+    outputs = {state.rank: last_lines(state.output) for state in ranks}
     return [
-        (f"{title} of {owners}" if named else title, text)
+        Section(f"{title} of {owners}" if named else title, text, text != texts.get(lead.rank))
         for title, texts in (("stacks", stacks), ("last output", outputs))
-        for owners, text in texts
+        for owners, text in by_text(texts)
     ]
 
 
@@ -163,37 +164,6 @@ def reports_of(item: pytest.Item, attempt: Attempt) -> Reports:
             for title, text in split_sections(attempt.output)
         ]
     return reports
-
-
-class FailureRepr(TerminalRepr):
-    """A report's `longrepr`: a headline, then pytest's own account if any, then evidence."""
-
-    def __init__(self, headline: str, inner: Any = None, sections: Iterable[tuple[str, str]] = ()):
-        self._headline = headline
-        self._inner = inner
-        self._sections = [(title, text) for title, text in sections if text.strip()]
-        crash = getattr(inner, "reprcrash", None)
-        cause = crash.message if crash else str(inner or "")
-        repeats = not cause or headline.partition(" (")[0] in cause
-        self.reprcrash = _Crash(message=headline if repeats else f"{headline}: {cause}")
-
-    def toterminal(self, tw: Any) -> None:
-        tw.line(self._headline, red=True, bold=True)
-        if hasattr(self._inner, "toterminal"):
-            self._inner.toterminal(tw)
-        elif self._inner:
-            tw.line(str(self._inner))
-        for title, text in self._sections:
-            tw.sep("-", title)
-            tw.line(text.rstrip("\n"))
-
-
-class _Crash(SimpleNamespace):
-    path = ""
-    lineno = 0
-
-    def __str__(self) -> str:
-        return str(self.message)
 
 
 def by_text(texts: Mapping[int, str]) -> list[tuple[str, str]]:

@@ -8,6 +8,7 @@ from pytest_muster.controller import failures
 from pytest_muster.controller.failures import FailureRepr, Reports
 from pytest_muster.controller.running_test import RankState, RunningTest
 from pytest_muster.frameworks.failures import looks_secondary
+from pytest_muster.reports.failure_repr import Section
 
 
 def judge_gang(item: pytest.Item, test: RunningTest) -> tuple[Reports, bool]:
@@ -20,7 +21,7 @@ def judge_gang(item: pytest.Item, test: RunningTest) -> tuple[Reports, bool]:
         lead = next(state for state in ranks if state.done is None)
         headline = f"rank {lead.rank} {failures.describe_death(test, lead)}"
         return failures.fail_in(
-            item, test, lead, headline, failures.evidence_of(ranks, named=True)
+            item, test, lead, headline, failures.evidence_of(ranks, lead, named=True)
         ), True
     skips = {state.rank: failures.skip_reason(state) for state in ranks}
     lead = next((state for state in ranks if skips[state.rank]), ranks[0])
@@ -68,7 +69,7 @@ def _gang_failure(item: pytest.Item, test: RunningTest, culprits: list[RankState
     secondary = [state for state in others if state.raised and state.raised.is_secondary]
     stopped = [state for state in ranks if state.stopped and state not in culprits] + secondary
     endings = {state.rank: "stopped" for state in stopped}
-    own_failures = {}
+    own_failures, gists = {}, {}
     for state in others:
         if state in secondary:
             continue
@@ -78,13 +79,14 @@ def _gang_failure(item: pytest.Item, test: RunningTest, culprits: list[RankState
         )
         if own and not (failure and _crash_line(own) == _crash_line(failure)):
             own_failures[state.rank] = own.longreprtext
+            gists[own.longreprtext] = _crash_line(own).strip().partition("\n")[0]
     endings |= {
         state.rank: f"skipped ({skip})" for state in ranks if (skip := failures.skip_reason(state))
     }
     of_others = "; ".join(f"{owners} {fate}" for owners, fate in failures.by_text(endings))
     dead = [state for state in ranks if state.done is None]
-    sections = [(f"failure of {owners}", text) for owners, text in failures.by_text(own_failures)]
-    sections += failures.evidence_of(dead, named=True)
+    sections = [Section(f"failure of {owners}", text, is_aside=True, gist=gists[text]) for owners, text in failures.by_text(own_failures)]
+    sections += failures.evidence_of(dead, lead, named=True)
 
     how = failures.describe_death(test, lead) if lead.has_crashed or not failure else "failed"
     first = " first" if how == "failed" and (others or stopped) else ""

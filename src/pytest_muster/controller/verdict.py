@@ -51,7 +51,7 @@ def _uninterrupted(item: pytest.Item, test: RunningTest) -> Verdict:
             f"{worker_title(test.worker, test.nodes)} {failures.describe_death(test, ranks[0])}"
         )
         reports = failures.fail_in(
-            item, test, ranks[0], headline, failures.evidence_of(ranks, named=False)
+            item, test, ranks[0], headline, failures.evidence_of(ranks, ranks[0], named=False)
         )
     else:
         reports = ranks[0].reports
@@ -88,7 +88,7 @@ def _interrupted(item: pytest.Item, test: RunningTest, interruption: Interruptio
     if expected and expected.skipped and lead.done and kind == "timeout":
         return lead.reports  # As under pytest-timeout, `xfail` covers a timeout.
     return failures.fail_in(
-        item, test, lead, headline, failures.evidence_of(ranks, named=are_several)
+        item, test, lead, headline, failures.evidence_of(ranks, lead, named=are_several)
     )
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_muster.compat import pytest_internals
 from pytest_muster.frameworks.failures import tells_of_a_busy_port
 from pytest_muster.history.records import FAILURES, NODE, Attempt
+from pytest_muster.reports.failure_repr import FailureRepr
 from pytest_muster.util.clock import monotonic
 from pytest_muster.util.text import one_line
 
@@ -53,6 +54,9 @@ class Terminal:
             config.get_verbosity(pytest.Config.VERBOSITY_TEST_CASES) if reporter else 0
         )
         self._is_live = bool(reporter and self._is_ours and pytest_internals.can_redraw(reporter))
+        self._failure_view: Any = None
+        if type(reporter) is pytest.TerminalReporter:
+            pytest_internals.take_over_failures(reporter, self._show_failure)
         if reporter and self._is_ours:
             pytest_internals.take_over_progress(config, reporter)
             pytest_internals.index_teardown_reports(reporter)
@@ -62,6 +66,19 @@ class Terminal:
         assert self._reporter
         category = self._config.hook.pytest_report_teststatus(report=report, config=self._config)[0]
         pytest_internals.count_in_summary(self._reporter, category, report)
+
+    def _show_failure(
+        self, session: pytest.Session, report: object, write: Callable[[Any], None]
+    ) -> None:
+        is_ours = self._is_ours or isinstance(getattr(report, "longrepr", None), FailureRepr)
+        if not (is_ours and isinstance(report, pytest.TestReport) and report.failed):
+            write(report)
+            return
+        if self._failure_view is None:
+            from pytest_muster.reports.failure_view import FailureView  # A green run needs none.
+
+            self._failure_view = FailureView(session, is_standalone=self._only_adds_notes)
+        self._failure_view.show(report, write)
 
     def attempt(self, test: str, attempt: Attempt, *, is_flaky: bool = False) -> None:
         if nodes := dict(attempt.properties).get(NODE):

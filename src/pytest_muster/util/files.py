@@ -13,6 +13,11 @@ from typing import Any, BinaryIO
 
 MIB = 2**20
 MAX_LIST_BYTES = 16 * MIB
+# pytest looks for these to find a project's root.
+PROJECT_FILES = (
+    "pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini",
+    "setup.cfg", "setup.py",
+)  # fmt: skip
 
 
 class FileError(ValueError):
