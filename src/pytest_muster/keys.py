@@ -48,6 +48,9 @@ IS_SERVED = pytest.StashKey[bool]()
 # The controller's history, and the attribute of a report that holds metrics.
 HISTORY = pytest.StashKey[Any]()
 METRICS = "muster_metrics"
+# Under `muster test`, the `ServedRun` waits in the list until the first config takes it.
+SERVED_RUN = pytest.StashKey[Any]()
+unclaimed: list[Any] = []
 
 
 def is_unstable(item: pytest.Item) -> bool:

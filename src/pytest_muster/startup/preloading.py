@@ -11,6 +11,7 @@ import itertools
 import os
 import sys
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,10 @@ from pytest_muster.startup import code, environment, fork_safety
 from pytest_muster.startup.imports import Import, is_within
 
 _BYTES_COMPARED = 1 << 20
+_READS_OF_A_LIST = (
+    "__getitem__", "__iter__", "__contains__", "__len__", "__add__", "__eq__", "__repr__", "copy",
+    "count", "index",
+)  # fmt: skip
 
 
 class ImportList(NamedTuple):
@@ -44,6 +49,8 @@ class ImportRecord:
     not_found: set[str] = field(default_factory=set)
     variables_read: set[str] = field(default_factory=set)
     files_read: dict[str, int | None] = field(default_factory=dict)  # with their checksums
+    library_data: set[str] = field(default_factory=set)  # the installed files that it read
+    reads_arguments: bool = False
     working_folder: str | None = None  # None unless the import read it
     is_native: bool = False
     variables_set: dict[str, str | None] = field(default_factory=dict)
@@ -63,6 +70,7 @@ class Preloader:
         self.steps: list[ImportRecord] = []
         self.generators = Generators()
         self.files: list[io.IOBase] = []  # the files that libraries keep open for writing
+        self.libraries: set[str] = set()  # the modules so far, but for Python's and the project's
         self.path = list(sys.path)
         self._variables_set: environment.Changes = {}
 
@@ -89,6 +97,10 @@ class Preloader:
         self.files += writable_files(objects)
         for file in self.files:  # Otherwise each fork would write the buffered data again.
             flush(file)
+        for name in sys.modules.keys() - self.libraries:
+            is_own = code.is_project_module(cpython.namespace(sys.modules[name]).get("__spec__"))
+            if not (is_own or name[:2] == "__" or is_within(name, sys.stdlib_module_names)):
+                self.libraries.add(name)
         gc.freeze()
 
     def _load(self, module: str, changes: environment.Changes, wanted: ImportList) -> str | None:
@@ -131,6 +143,7 @@ class _Importer:
                 warnings.catch_warnings(record=True) as warned,
                 cpython.auditing(self._audit),
                 self._watching_lookups(),
+                self._watching_arguments(),
             ):
                 warnings.simplefilter("always")
                 original = list(warnings.filters)
@@ -183,6 +196,25 @@ class _Importer:
                 if vars(real)[name] is ours:
                     vars(real)[name] = original
 
+    @contextlib.contextmanager
+    def _watching_arguments(self) -> Iterator[None]:
+        record, argv = self._record, sys.argv
+
+        def reading(name: str) -> Callable[..., object]:
+            def read(self: list[str], *arguments: object) -> object:
+                record.reads_arguments = True
+                return getattr(list, name)(self, *arguments)
+
+            return read
+
+        sys.argv = type("list", (list,), {name: reading(name) for name in _READS_OF_A_LIST})(argv)
+        watched = weakref.ref(sys.argv)
+        try:
+            yield
+        finally:
+            argv[:], sys.argv = list.copy(sys.argv), argv
+            record.reads_arguments |= watched() is not None  # The library may read it later.
+
     def _is_available(self, module: str) -> bool:
         """Whether the module is a library on this import path, which may not be the suite's."""
         parent = module.rpartition(".")[0]
@@ -217,7 +249,11 @@ class _Importer:
 
     def _file_read(self, path: str) -> None:
         is_system = path.startswith(("/proc/", "/sys/", "/dev/", sys.base_prefix + "/lib"))
-        if not (is_system or code.is_installed(path) or path.endswith((".py", ".pyc"))):
+        if path.endswith((".py", ".pyc")):
+            return
+        if code.is_installed(path):
+            self._record.library_data.add(path)
+        elif not is_system:
             self._record.files_read[path] = None
 
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import pytest
 
+from pytest_muster import keys
 from pytest_muster.compat import coverage, cpython, pytest_internals
 from pytest_muster.processes import tree
 from pytest_muster.startup import code, fork_safety
@@ -36,6 +37,11 @@ def is_pytest_itself() -> bool:
 
 def is_clean(project: Collection[str]) -> bool:
     """Whether this process has run only libraries so far, and is safe to fork."""
+    at_start = fork_safety.Resources.at_start
+    return has_run_only_libraries(project) and fork_safety.hazard_since(at_start()) is None
+
+
+def has_run_only_libraries(project: Collection[str]) -> bool:
     if sys.gettrace() or sys.getprofile() or coverage.running():
         return False
     for name, module in list(sys.modules.items()):
@@ -48,7 +54,7 @@ def is_clean(project: Collection[str]) -> bool:
             return False
         if code.is_rewritten(spec) and _reads_identity_as_it_loads(spec.origin):
             return False
-    return fork_safety.hazard_since(fork_safety.Resources.at_start()) is None
+    return True
 
 
 def _reads_identity_as_it_loads(path: str) -> bool:
@@ -76,7 +82,8 @@ class Restart:
 
     def __init__(self, config: pytest.Config, environment: dict[str, str]) -> None:
         """`environment` is the one that the command was started with."""
-        self.has_happened = bool(os.environ.pop(_HAS_RESTARTED, None))
+        self._served = served = config.stash.get(keys.SERVED_RUN, None)
+        self.has_happened = bool(os.environ.pop(_HAS_RESTARTED, served and served.has_restarted))
         self._config = config
         self._environment = environment | {_HAS_RESTARTED: "1"}
         self._is_due = False
@@ -88,6 +95,8 @@ class Restart:
 
     def now(self) -> NoReturn:
         """Replace this process at once. No code of the user's may be running."""
+        if self._served:
+            self._served.start_over()
         tree.kill_descendants()
         os.chdir(self._config.invocation_params.dir)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
