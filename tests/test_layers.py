@@ -22,7 +22,7 @@ LAYERS = (
     "cluster",
     "controller",
     "server",
-    "tools.ci tools.import_cost tools.launch tools.orchestration tools.why",
+    "tools.ci tools.import_cost tools.launch tools.orchestration tools.watch tools.why",
     "tools.doctor",
     "cli fixtures xdist_fixtures",
     "plugin",

@@ -9,10 +9,10 @@ pytestmark = pytest.mark.forked_runs
 GANGS = """
     @pytest.mark.ranks(2)
     def test_both(rank):
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # Neither is stopped.
         print(f"early {rank}\\nlate {rank}")
         touch(f"ready{rank}"), wait_for(f"ready{1 - rank}")
-        raise ValueError(f"wrong {rank}")
+        rank or (os.kill(int(os.environ["CONTROLLER"]), signal.SIGSTOP), touch("held"))
+        raise ValueError(wait_for("held") or f"wrong {rank}")
 
     @pytest.mark.timeout(1, func_only=True)
     @pytest.mark.ranks(2)
@@ -24,6 +24,15 @@ GANGS = """
     def test_crash():
         os.abort()
 """
+# The controller is held until both ranks have failed, or it would stop the slower one.
+CONFTEST = """
+    os.environ.setdefault("CONTROLLER", str(os.getpid()))
+
+    def pytest_runtest_logreport(report):
+        if report.failed and "both" in report.nodeid and (rank := os.getenv("RANK")):
+            touch(f"failed{rank}"), wait_for("failed0"), wait_for("failed1")
+            os.kill(int(os.environ["CONTROLLER"]), signal.SIGCONT)
+"""
 
 
 def failures(output):
@@ -33,7 +42,7 @@ def failures(output):
 
 
 def test_what_where_and_the_command_come_first_and_other_ranks_take_a_line(suite):
-    suite.write(test_it=GANGS)
+    suite.write(test_it=GANGS, conftest=CONFTEST)
     result = suite.run()
     shown = failures(result.output)
     what, where, command, *rest = shown["test_both"]
@@ -54,6 +63,8 @@ def test_what_where_and_the_command_come_first_and_other_ranks_take_a_line(suite
     assert "SIGABRT" in shown["test_crash"][0]
     assert shown["test_crash"][1] == "at test_it.py:19"
 
+    for name in "ready0", "ready1", "held", "failed0", "failed1":
+        (suite.root / name).unlink()
     verbose = suite.run("-v", "-k", "both").output
     assert "-v shows all" not in verbose
     assert {"early 0", "early 1", "E       ValueError: wrong 0"} <= set(verbose.splitlines())

@@ -14,6 +14,7 @@ from pytest_muster.cli.common import CommandError, Parser, fail
 COMMANDS = {
     "test": "run `pytest --muster` in a process that has the libraries imported",
     "server": "show or stop that process",
+    "watch": "run `muster test` again after each save",
     "doctor": "show what muster sees of this machine, and what slows this suite's start",
     "run": "run a CI job: a pytest run and a report for each case",
     "launch": "run a distributed script on several ranks, and leave no process behind",

@@ -24,6 +24,7 @@ _LAST_LINES = 100
 _OUR_FRAME = re.compile(
     r'  File ".*[/\\](_pytest|pluggy|pytest_muster)[/\\].*|  File "<frozen runpy>.*'
 )
+_OUR_THREAD = re.compile(r"_watchdog| in _serve_store$")
 _THREAD = re.compile(
     r"(Current t|T)hread 0x[0-9a-f]+(?P<name> \[.*\])? \(most recent call first\):"
 )
@@ -111,7 +112,7 @@ def fail_in(
 
 
 def evidence_of(ranks: list[RankState], lead: RankState, *, named: bool) -> list[Section]:
-    """Returns the stacks and the last output. What only other ranks than `lead` have is an aside."""
+    """Returns the stacks and the last output. Any that `lead` does not share are asides."""
     stacks = {state.rank: tidy_stacks(state.stacks) for state in ranks}
     outputs = {state.rank: last_lines(state.output) for state in ranks}
     return [
@@ -186,7 +187,7 @@ def tidy_stacks(dump: str) -> str:
             # What lies outside the innermost of pytest's frames is only its machinery.
             frames = list(itertools.dropwhile(_is_ours, lines[1:]))
             frames = list(itertools.takewhile(lambda line: not _is_ours(line), frames))
-            if "_watchdog" in block or not (frames := frames or lines[1:9]):
+            if _OUR_THREAD.search(block) or not (frames := frames or lines[1:9]):
                 continue
             lines = [f"Thread{heading['name'] or ''} (most recent call first):", *frames]
         blocks.append("\n".join(lines))

@@ -85,7 +85,10 @@ def _gang_failure(item: pytest.Item, test: RunningTest, culprits: list[RankState
     }
     of_others = "; ".join(f"{owners} {fate}" for owners, fate in failures.by_text(endings))
     dead = [state for state in ranks if state.done is None]
-    sections = [Section(f"failure of {owners}", text, is_aside=True, gist=gists[text]) for owners, text in failures.by_text(own_failures)]
+    sections = [
+        Section(f"failure of {owners}", text, is_aside=True, gist=gists[text])
+        for owners, text in failures.by_text(own_failures)
+    ]
     sections += failures.evidence_of(dead, lead, named=True)
 
     how = failures.describe_death(test, lead) if lead.has_crashed or not failure else "failed"
