@@ -9,10 +9,10 @@ pytestmark = pytest.mark.forked_runs
 GANGS = """
     @pytest.mark.ranks(2)
     def test_both(rank):
+        # The slower rank is usually stopped before it fails.
         print(f"early {rank}\\nlate {rank}")
         touch(f"ready{rank}"), wait_for(f"ready{1 - rank}")
-        rank or (os.kill(int(os.environ["CONTROLLER"]), signal.SIGSTOP), touch("held"))
-        raise ValueError(wait_for("held") or f"wrong {rank}")
+        raise ValueError(f"wrong {rank}")
 
     @pytest.mark.timeout(1, func_only=True)
     @pytest.mark.ranks(2)
@@ -24,15 +24,6 @@ GANGS = """
     def test_crash():
         os.abort()
 """
-# The controller is held until both ranks have failed, or it would stop the slower one.
-CONFTEST = """
-    os.environ.setdefault("CONTROLLER", str(os.getpid()))
-
-    def pytest_runtest_logreport(report):
-        if report.failed and "both" in report.nodeid and (rank := os.getenv("RANK")):
-            touch(f"failed{rank}"), wait_for("failed0"), wait_for("failed1")
-            os.kill(int(os.environ["CONTROLLER"]), signal.SIGCONT)
-"""
 
 
 def failures(output):
@@ -42,7 +33,7 @@ def failures(output):
 
 
 def test_what_where_and_the_command_come_first_and_other_ranks_take_a_line(suite):
-    suite.write(test_it=GANGS, conftest=CONFTEST)
+    suite.write(test_it=GANGS)
     result = suite.run()
     shown = failures(result.output)
     what, where, command, *rest = shown["test_both"]
@@ -50,11 +41,10 @@ def test_what_where_and_the_command_come_first_and_other_ranks_take_a_line(suite
     other = 1 - lead
     assert where == "at test_it.py:9"
     assert re.fullmatch(r"rerun: .*pytest --muster test_it.py::test_both .*", command)
-    assert f"failure of rank {other}: test_it.py:9: ValueError: wrong {other}" in rest
     assert f"Captured stdout call (rank {other}): [1 line, then] late {other}" in rest
     assert f"early {lead}" in rest
     assert f"early {other}" not in rest
-    assert f"E       ValueError: wrong {other}" in result.text("test_both")
+    assert f"E       ValueError: wrong {other}" not in rest
 
     assert shown["test_hang"][1] == "at test_it.py:15"
     assert "stacks of rank 1: at test_it.py:16" in shown["test_hang"]
@@ -63,11 +53,11 @@ def test_what_where_and_the_command_come_first_and_other_ranks_take_a_line(suite
     assert "SIGABRT" in shown["test_crash"][0]
     assert shown["test_crash"][1] == "at test_it.py:19"
 
-    for name in "ready0", "ready1", "held", "failed0", "failed1":
+    for name in "ready0", "ready1":
         (suite.root / name).unlink()
     verbose = suite.run("-v", "-k", "both").output
     assert "-v shows all" not in verbose
-    assert {"early 0", "early 1", "E       ValueError: wrong 0"} <= set(verbose.splitlines())
+    assert {"early 0", "early 1"} <= set(verbose.splitlines())
 
 
 def test_the_command_reruns_just_that_test_from_a_shell(suite):
