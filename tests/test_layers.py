@@ -15,7 +15,7 @@ LAYERS = (
     "compat frameworks history",
     "config",
     "markers startup",
-    "children",
+    "children affected",
     "protocol selection metrics hygiene",
     "worker reports",
     "node",

@@ -47,6 +47,9 @@ IS_TRIAL = pytest.StashKey[bool]()
 # The controller's history, and the attribute of a report that holds metrics.
 HISTORY = pytest.StashKey[Any]()
 METRICS = "muster_metrics"
+# Under `--muster-affected`: the recorder of a process that runs tests, and each item's turn.
+RECORDER = pytest.StashKey[Any]()
+TIER = pytest.StashKey[int]()
 
 
 def is_unstable(item: pytest.Item) -> bool:

@@ -21,6 +21,7 @@ _SINGLE = {
         "WHICH",
         "what tests start from a template: multiprocessing (default), all or off",
     ),
+    "affected": ("HOW", "run the tests that a change can reach: first, only or off (default)"),
     "isolate": ("SCOPE", "replace a worker after each: none (default), file or test"),
     "group": ("SCOPE", "what stays together, in order: test (default), class or file"),
     "retries": ("N", "rerun each failure up to N times, at the end, alone (default: 0)"),
@@ -128,7 +129,12 @@ def export_open_ports(config: pytest.Config) -> None:
 
 def wants_controller(config: pytest.Config) -> bool:
     """Whether `--muster` is given, or an option that means nothing without it."""
-    return any(is_set(config, name) for name in ("", "resume", "html", "ray", "debug"))
+    implying = "", "resume", "html", "ray", "debug"
+    return affected(config) != "off" or any(is_set(config, name) for name in implying)
+
+
+def affected(config: pytest.Config) -> str:
+    return read(config, "affected", one_of("off", "first", "only"), "off")
 
 
 def runs_tests(given: object) -> bool:

@@ -44,6 +44,11 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 def _take_control(config: pytest.Config, *, is_late: bool) -> None:
     given = config.known_args_namespace
+    if keys.IN_WORKER in config.stash and options.affected(config) != "off":
+        _skip_assertion_rewriting()
+        from pytest_muster.affected import recorder
+
+        recorder.start(config)
     if not options.wants_controller(config) or keys.IN_WORKER in config.stash:
         return
     has_workers = getattr(given, "numprocesses", None) != 0

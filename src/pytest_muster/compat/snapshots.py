@@ -36,6 +36,12 @@ def expect_copies(config: Any) -> None:
     config.option.disable_unused_snapshots = config.option.warn_unused_snapshots = True
 
 
+def keep_unused(config: Any) -> None:
+    """The snapshots of tests that are left out would look unused."""
+    if is_active(config):
+        config.option.disable_unused_snapshots = config.option.warn_unused_snapshots = True
+
+
 def worker_ended(config: Any, output: dict[str, Any] | None) -> None:
     if not is_active(config):
         return

@@ -24,13 +24,21 @@ _NEUTRAL = re.compile(
     r"|showlocals|showcapture|fulltrace|color|code_highlight|disable_warnings|durations(_min)?"
     r"|xmlpath|junitprefix|log_file|basetemp|rootdir|cov_report|htmlpath|numprocesses|tx|dist"
     r"|maxprocesses|testrunuid|randomly_seed|random_order_seed|muster(_(resume|workers|history"
-    r"|html|debug|prefix|shard|durations|waives|list|enable|ray|ray_wait|retries|timeout))?"
+    r"|html|debug|prefix|shard|durations|waives|list|enable|ray|ray_wait|retries|timeout|affected))?"
 )
 
 
 def evidence_of(config: pytest.Config, settings: Settings) -> dict[str, Any]:
     if settings.history is None:
         return {}
+    lists = [file for name in ("waives", "list") for file in options.read_all(config, name, str)]
+    lists += [config.stash.get(CASES_FILE, ""), *options.read_all(config, "debug", str)]
+    folders = config.invocation_params.dir, config.rootpath
+    ignored = {os.path.realpath(folder / file) for file in lists for folder in folders}
+    return evidence.gather(config.rootpath, options_that_count(config, settings), ignored)
+
+
+def options_that_count(config: pytest.Config, settings: Settings) -> dict[str, object]:
     chosen = {
         name: _plain(value)
         for name, value in vars(config.option).items()
@@ -42,11 +50,7 @@ def evidence_of(config: pytest.Config, settings: Settings) -> dict[str, Any]:
         if re.match("--random(ly|-order)-seed", word):
             chosen["typed seed"] = word.partition("=")[2] or following
     chosen["limits"] = [settings.retries, settings.timeout]
-    lists = [file for name in ("waives", "list") for file in options.read_all(config, name, str)]
-    lists += [config.stash.get(CASES_FILE, ""), *options.read_all(config, "debug", str)]
-    folders = config.invocation_params.dir, config.rootpath
-    ignored = {os.path.realpath(folder / file) for file in lists for folder in folders}
-    return evidence.gather(config.rootpath, chosen, ignored)
+    return chosen
 
 
 def _plain(value: object) -> object:

@@ -20,7 +20,7 @@ from pytest_muster.controller.sizing import Learned, Sizer
 from pytest_muster.frameworks.base_classes import BaseClasses
 from pytest_muster.frameworks.fixed_ports import FixedPorts
 from pytest_muster.history.records import Profile
-from pytest_muster.keys import ORDER_IS_FIXED
+from pytest_muster.keys import ORDER_IS_FIXED, TIER
 from pytest_muster.markers.requests import NOTHING, Request, Requests
 from pytest_muster.node.host import Host, unusable_gpu
 from pytest_muster.scheduling.model import StartGang, Task
@@ -179,12 +179,14 @@ class Plan:
             members[self._groups.get(test, test)].append(test)
         demand_for = functools.cache(self._sizer.demand)
         scopes: tuple[object, ...] = ()
+        has_tiers = not keep_order and any(TIER in item.stash for item in self.items[:1])
         for group in members.values():
             # A whole group shares one lease, so that it stays in one process.
             sizes = _largest([learned.get(test, _UNKNOWN) for test in group])
             demands = [demand_for(self.requests[test], sizes) for test in group]
             # A process that has waited for the rest of its group would not know their results.
             is_split = len(set(demands)) > 1 and not self.depended_on.isdisjoint(group)
+            tier = min(self.items[test].stash.get(TIER, 0) for test in group) if has_tiers else 0
             for test, demand in zip(group, demands, strict=True):
                 item, request = self.items[test], self.requests[test]
                 file = self.ids[test].partition("::")[0]
@@ -200,6 +202,7 @@ class Plan:
                     file=file,
                     shared_scopes=_shared(earlier, scopes),
                     grouped=test != group[0],
+                    tier=tier,
                     isolation=self._isolation(
                         test, request, ("group", group[0]) if is_split else None
                     ),

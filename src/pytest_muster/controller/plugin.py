@@ -9,7 +9,7 @@ from collections.abc import Generator, Mapping, Sequence
 
 import pytest
 
-from pytest_muster import keys
+from pytest_muster import keys, options
 from pytest_muster.compat import xdist
 from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.config.evidence import evidence_of
@@ -76,6 +76,12 @@ class Controller:
         self._cluster = None
         self._children: WarmChildren | None = None
         self._warm_start: WarmStart | None = None
+        self._affected = None
+        if options.affected(config) != "off":
+            from pytest_muster.affected.plugin import AffectedTests
+
+            self._affected = AffectedTests(config, settings)
+            config.pluginmanager.register(self._affected)
         insulation.insulate()
         if settings.cluster:
             from pytest_muster.cluster.transport import RayTransport
@@ -177,6 +183,7 @@ class Controller:
             plan, policy, self._history, terminal, Publisher(config), contention, children
         )
         results.holds_gpu_memory = bool(held)
+        results.affected = self._affected
         self._tally = results.tally
         specs = SpecBuilder(transport, plan, policy, self._identities, suite, children.settings)
         dispatcher = Dispatcher(

@@ -9,7 +9,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 import pytest
@@ -37,6 +37,9 @@ from pytest_muster.reports.junit import cases
 from pytest_muster.reports.terminal import Running, Terminal
 from pytest_muster.scheduling.model import Task
 from pytest_muster.selection.unstable import excuse
+
+if TYPE_CHECKING:
+    from pytest_muster.affected.plugin import AffectedTests
 
 # Importing a learned module puts others in `sys.modules` too, which may fail a test about imports.
 _FIRST_IMPORT = re.compile(r"sys\.modules|DID NOT WARN")
@@ -88,6 +91,7 @@ class Results:
         self.awaited = set(range(len(plan.items)))
         self.cut_short: list[str] = []  # A signal has stopped these, and resuming repeats them.
         self.holds_gpu_memory = False  # whether this process does, since it loaded the suite
+        self.affected: AffectedTests | None = None
         self.left_for_this_process: set[int] = set()
         self._rebuild = pytest_internals.ReportReader(publisher.config)
         self._earlier: dict[int, list[PreviousAttempt]] = {}
@@ -128,7 +132,11 @@ class Results:
         has_failed = any(report.failed for report in verdict.reports)
         is_void = children.learn(test, has_failed=has_failed)
         is_void &= not (is_checked or test.was_cut_short)
-        if self._learn_imports(test, verdict, recipe) or is_void:
+        is_void |= self._learn_imports(test, verdict, recipe)
+        if self.affected:
+            traces = [state.done.trace if state.done else None for state in test.ranks]
+            self.affected.note_attempt(self.plan.ids[number], traces, verdict.reports, is_void)
+        if is_void:
             return self.plan.again(number, alone=number in self._earlier) if may_retry else None
         if is_checked and not test.was_cut_short:
             return self._check_children(verdict, test, may_retry=may_retry)
@@ -366,6 +374,8 @@ class Results:
             cleared = self.tally.collided if has_collided else self.tally.contention
             (self.tally.flaky if flaky else cleared).append(name)
             self.contention.note_verdict(attempt, was_contention=not flaky)
+        if self.affected:
+            self.affected.note_verdict(self.plan.ids[number], attempt.outcome, is_flaky=flaky)
         self.awaited.discard(number)
         self.tally.failed += attempt.outcome in FAILURES
         if number in self.plan.depended_on:

@@ -9,7 +9,7 @@ import enum
 import signal
 import sys
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytest_muster.children.records import ChildReport
 from pytest_muster.frameworks.backends.base import SyncState
@@ -18,6 +18,9 @@ from pytest_muster.protocol.spec import ForkFailure, StartRecipe, WorkerSpec
 from pytest_muster.scheduling.model import Retained
 from pytest_muster.startup.hidden import Stale
 from pytest_muster.startup.imports import Import
+
+if TYPE_CHECKING:
+    from pytest_muster.affected.marks import Trace
 
 # A ticket tells a worker what to do next. It is a test's number or one of these. A ticket below
 # PARK parks the worker too, and keeps the fixtures of test number `PARK - 1 - ticket`.
@@ -159,6 +162,7 @@ class Done:
     children: ChildReport | None = None
     imported: list[tuple[str, bool]] | None = None  # module, and whether it can be imported ahead
     stale: list[Stale] | None = None  # The test imported these, so its result is void.
+    trace: Trace | None = None  # what it has depended on, under `--muster-affected`
 
 
 class Recorded(NamedTuple):

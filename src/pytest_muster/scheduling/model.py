@@ -62,6 +62,7 @@ class Task:
     isolation: object = None  # Tasks share a process only if this is equal.
     continuation: list[Task] | None = None  # the rest of its group, which needs another process
     losses: int = 0  # nodes that died after it had been given to them
+    tier: int = 0  # Lower tiers start first. The tasks of a group have the same.
 
 
 class Placement(NamedTuple):

@@ -243,7 +243,7 @@ def arrange(tasks: list[Task], capacity: Capacity) -> Iterator[tuple[int, Batch]
             slowest_setup[task.file] = task.setup_duration
 
     long: list[tuple[float, list[Task]]] = []
-    rest: dict[Demand, list[Task]] = {}
+    rest: dict[tuple[int, Demand], list[Task]] = {}
     for group, duration in zip(groups, durations, strict=True):
         # A task that is moved away from its file may have to rebuild the file's fixtures and
         # caches.
@@ -254,7 +254,7 @@ def arrange(tasks: list[Task], capacity: Capacity) -> Iterator[tuple[int, Batch]
         if capacity.slots > 1 and worth_moving and is_long:
             long.append((duration, group))
         else:
-            rest.setdefault(group[0].demand, []).extend(group)
+            rest.setdefault((group[0].tier, group[0].demand), []).extend(group)
 
     for duration, group in sorted(long, key=lambda entry: -entry[0]):
         yield sum(duration > makespan / divisor for divisor in (2, 4)), Batch(group)

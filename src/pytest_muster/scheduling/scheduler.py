@@ -38,7 +38,7 @@ class Scheduler:
         self._expects_more = expects_more
         self.pool = Pool()
         self._queues: list[Queue] = []  # those with unfinished tasks, by priority
-        self._queue_for: dict[tuple[int, Demand], Queue] = {}
+        self._queue_for: dict[tuple[int, int, Demand], Queue] = {}
         self._unfinished: Counter[Shape] = Counter()
         self._leased: Counter[Shape] = Counter()
         self._parked: dict[int, Gang] = {}
@@ -89,14 +89,14 @@ class Scheduler:
     def _enqueue(self, tasks: list[Task]) -> None:
         total = self.pool.nodes.total()
         for urgency, batch in arrange(tasks, total):
-            demand = batch.tasks[0].demand
-            queue = self._queue_for.get((urgency, demand))
+            demand, tier = batch.tasks[0].demand, batch.tasks[0].tier
+            queue = self._queue_for.get((tier, urgency, demand))
             if queue is None:
                 share = share_of_machine(demand, total)
                 order = len(self._queue_for)
                 stage = -1 if demand.is_urgent else int(demand.shape.retry)
-                priority = (stage, -urgency, -share, -(demand.gpu_memory or 0), order)
-                queue = self._queue_for[urgency, demand] = Queue(demand, priority)
+                priority = (stage, tier, -urgency, -share, -(demand.gpu_memory or 0), order)
+                queue = self._queue_for[tier, urgency, demand] = Queue(demand, priority)
             if not queue.unfinished:
                 bisect.insort(self._queues, queue, key=lambda each: each.priority)
             queue.unfinished += len(batch.tasks)

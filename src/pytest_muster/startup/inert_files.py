@@ -46,35 +46,35 @@ class InertFiles:
 def _is_inert(path: Path) -> bool:
     try:
         return path.stat().st_size <= _LARGEST and all(
-            map(_is_harmless, ast.parse(path.read_bytes()).body)
+            map(is_harmless, ast.parse(path.read_bytes()).body)
         )
     except (OSError, SyntaxError, ValueError, RecursionError):  # The file has changed.
         return False
 
 
-def _is_harmless(node: ast.AST) -> bool:
+def is_harmless(node: ast.AST) -> bool:
     """Whether this code is known to change no other module."""
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef():
             parts = [node.args, *filter(None, [node.returns])]
-            return all(map(_is_known_call, node.decorator_list)) and all(map(_is_harmless, parts))
+            return all(map(_is_known_call, node.decorator_list)) and all(map(is_harmless, parts))
         case ast.ClassDef(bases=bases, keywords=[]):
             return (
                 all(ast.unparse(base) in _HARMLESS_BASES for base in bases)
                 and all(map(_is_known_call, node.decorator_list))
-                and all(map(_is_harmless, node.body))
+                and all(map(is_harmless, node.body))
             )
         case ast.Call():
             return _is_known_call(node)
         case ast.Attribute(value, _, ast.Load()):
-            return _is_harmless(value)
+            return is_harmless(value)
         case ast.Name("pytest_plugins"):
             return False
-    return isinstance(node, _HARMLESS_NODES) and all(map(_is_harmless, ast.iter_child_nodes(node)))
+    return isinstance(node, _HARMLESS_NODES) and all(map(is_harmless, ast.iter_child_nodes(node)))
 
 
 def _is_known_call(node: ast.expr) -> bool:
     """Whether this decorator or call is known to change no other module."""
     if isinstance(node, ast.Call):
-        return _is_known_call(node.func) and all(map(_is_harmless, [*node.args, *node.keywords]))
-    return f"{ast.unparse(node)}.".startswith(_HARMLESS_CALLS) and _is_harmless(node)
+        return _is_known_call(node.func) and all(map(is_harmless, [*node.args, *node.keywords]))
+    return f"{ast.unparse(node)}.".startswith(_HARMLESS_CALLS) and is_harmless(node)

@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from pytest_muster import keys
 from pytest_muster.children.tracker import ChildTracker
 from pytest_muster.compat import coverage, pytest_collection, pytest_internals, snapshots
 from pytest_muster.frameworks import failures
@@ -68,6 +69,7 @@ class Loop:
         self._modules = len(sys.modules)
         self._writes_snapshots = snapshots.are_updated(session.config)
         self._coverage = coverage.Checkpoints(session.config)
+        self._recorder = session.config.stash.get(keys.RECORDER, None)
         self._test = 0
         self._phase_pid = connection.pid
         self._ticket: int | None = None  # the next one, once it is claimed
@@ -104,6 +106,8 @@ class Loop:
         connection.send(Phase(test, "setup", []))
         self._test, self._ticket, self._torn_down, self._raised = test, None, False, False
         self._shared_teardown_failed = False
+        if self._recorder:
+            self._recorder.begin_test()
         self._health.begin_test()
         self._reports.begin_test()
         connection.begin_test(test)
@@ -179,6 +183,8 @@ class Loop:
             done.imported = self._imports.new_imports()
         if self._children:
             done.children = self._children.end_test(has_failed=self._reports.test_has_failed)
+        if self._recorder:
+            done.trace = self._recorder.end_test()
         done.stale = self._stale or None
         if self._backend and not self._raised:
             done.sync_state = self._backend.sync_state()
