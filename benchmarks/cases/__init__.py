@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from benchmarks.cases import (
+    affected,
     children,
     ci,
     cluster,
@@ -50,6 +51,9 @@ CASES: dict[str, Case] = {
     "controller": cluster.controller,
     "hygiene": hygiene.checks,
     "why": hygiene.why,
+    "recording": affected.recording,
+    "one-edit": affected.one_edit,
+    "mutation": affected.mutation,
 }
 
 # Pieces of the cases above, which run alone when named.

@@ -69,14 +69,14 @@ class Files:
                 continue
             if len(found) + len(entries) > MOST_FILES:
                 return None
+            if folder != root and _TOOL_FOLDERS.issuperset(entries):
+                found[folder + os.sep] = "an empty folder"
             has_data = False
             for name, entry in entries.items():
                 if name in _TOOL_FOLDERS or entry.path.startswith(own_files):
                     continue
                 if entry.is_dir(follow_symlinks=False):
                     waiting.append(entry.path)
-                    # A test can see an empty folder too.
-                    found[entry.path + os.sep] = "folder"
                 else:
                     found[entry.path] = self.digest(entry.path)
                     has_data = has_data or not name.endswith(".py")
