@@ -58,13 +58,13 @@ def one_edit(bench: Bench) -> Iterator[Figure]:
     run = _pytest(bench.folder, *_ONLY)
     if run.failures != {"test_lib::test_25"}:
         raise CaseFailed(f"only the edited function's test should fail, not {run.failures}")
-    yield Figure("other tests that ran", run.count - 1, at_most=2)
+    yield Figure("other tests that ran", run.tests - 1, at_most=2)
 
 
 class Outcome(NamedTuple):
     is_red: bool
     failures: set[str]
-    count: int
+    tests: int
     cpu_seconds: float
 
 
@@ -135,7 +135,7 @@ class Selector:
             for file in self._record():
                 file.unlink()
             self.whole = _pytest(root, *self._arguments)
-        if self.whole.is_red or not self.whole.count:
+        if self.whole.is_red or not self.whole.tests:
             raise CaseFailed(f"the suite does not pass under {name}")
         self._kept = {file: file.read_bytes() for file in self._record()}
 
@@ -172,7 +172,7 @@ def mutation(bench: Bench) -> Iterator[Figure]:
     for file, line, content in mutants:
         name = file.relative_to(source)
         runs = [each.try_mutant(name, content) for each in selectors]
-        shown = (f"{len(r.failures)} of {r.count} fail in {r.cpu_seconds:.1f} s" for r in runs)
+        shown = (f"{len(r.failures)} of {r.tests} fail in {r.cpu_seconds:.1f} s" for r in runs)
         print(f"  {name}:{line}: {', '.join(shown)}", file=sys.stderr, flush=True)
     yield Figure("mutants that fail the whole run", sum(run.is_red for run in whole.runs))
     for tool in tools:
@@ -182,10 +182,10 @@ def mutation(bench: Bench) -> Iterator[Figure]:
         )
         missed = sum(full.is_red and not run.is_red for full, run in pairs)
         yield Figure(f"{tool.name}: mutants missed", missed, at_most=target)
-        ended = [(full, run) for full, run in pairs if (full.count and run.count) or not run.is_red]
+        ended = [(full, run) for full, run in pairs if (full.tests and run.tests) or not run.is_red]
         left_out = sum(len(full.failures - run.failures) for full, run in ended)
         yield Figure(f"{tool.name}: failing tests left out", left_out, at_most=target)
-        counts = [sum(run.count for run in runs) for runs in zip(*ended, strict=True)]
+        counts = [sum(run.tests for run in runs) for runs in zip(*ended, strict=True)]
         yield Figure(f"{tool.name}: tests saved", 100 - 100 * counts[1] / counts[0], "%")
         seconds = [sum(run.cpu_seconds for run in runs) for runs in zip(*ended, strict=True)]
         yield Figure(f"{tool.name}: time saved", 100 - 100 * seconds[1] / seconds[0], "%")

@@ -82,6 +82,7 @@ class Profilers:
             started += [entry.code for entry in entries]
         for ended in (each for each in threads if each[0] not in alive):
             self._of_threads.remove(ended)
+            ended[1].disable()  # This stops the main profiler too, as freeing it later would.
         if sys.getprofile() is None:
             self._main.enable(subcalls=False, builtins=False)
         return list(filter(self._is_wanted, started)) if is_whole else None

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import os
 import resource
 import sys
+from _thread import get_ident
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType
@@ -18,30 +18,46 @@ from pytest_muster.affected.marks import Mark
 from pytest_muster.startup import code
 
 STARTS_A_PROCESS = (marks.ALWAYS, "it starts a process that leaves no record")
-_STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "os.forkpty")
+_STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.forkpty")
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
+_OF_TOOLS = ("/__pycache__/", "/.hypothesis/", "/.muster/", "/.coverage.")
 # These read a Python file to run it or to show its lines.
 _LOADERS = (
-    "importlib._bootstrap", "_frozen_importlib", "linecache", "_pytest.", "coverage.",
-    "pytest_muster.",
+    "importlib._bootstrap", "_frozen_importlib", "_pytest.", "coverage.", "pytest_muster.",
 )  # fmt: skip
+_BOOKKEEPERS = ("_pytest.cacheprovider", "pytest_muster.affected", "pytest_muster.history")
+_STARTERS_OF_WORKERS = ("pytest_muster.controller", "pytest_muster.processes")
 _LOOKUPS = ("get", "getenv", "getenvb", "__contains__", "setdefault", "pop", "notifying")
 
 
 class Inputs:
     """Owns the hooks, and what they have noted since it was last taken."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, *, is_child: bool) -> None:
         self.marks: set[Mark] = set()
         self.lasting: set[Mark] = set()  # A library keeps these for later tests.
         self.opens: Counter[str] = Counter()
         self.written: set[str] = set()
+        self.on_fork: Callable[[], None] = self._started
+        self.starting_threads: set[int] = set()  # The process that they start will leave a record.
+        self.is_loading = not is_child
+        # A child's `inspect` is not the one that is watched, so any reading of source counts there.
+        self._loaders = _LOADERS if is_child else (*_LOADERS, "linecache")
         self._root = os.path.join(root, "")
         self._reaped: tuple[int, int] | None = _work_of_children()
         self.project_file = functools.cache(self._project_file)
         self._watch_events()
         self._watch_variables()
-        self._watch_sources()
+        if not is_child:
+            self._watch_sources()
+
+    def become_a_child(self) -> None:
+        self.opens.clear()
+        self.on_fork = self._started
+        self._reaped = _work_of_children()
+
+    def expect_a_child(self) -> None:
+        self._reaped = None
 
     def take(self) -> set[Mark]:
         # This also finds the processes that native code has run.
@@ -53,7 +69,7 @@ class Inputs:
 
     def _project_file(self, name: str) -> str:
         """Returns the real path, or nothing for a file of Python's, muster's or a package's."""
-        if name.startswith(("<", *_NOT_FILES)) or "__pycache__" in name:
+        if name.startswith(("<", *_NOT_FILES)) or any(map(name.count, _OF_TOOLS)):
             return ""
         if not name.startswith(self._root) and (code.is_installed(name) or code.is_internal(name)):
             return ""
@@ -73,6 +89,7 @@ class Inputs:
             "os.rename": lambda old, new, *_: self.written.update(map(self._path, (old, new))),
             "os.remove": lambda path, *_: self.written.add(self._path(path)),
             "sqlite3.connect": lambda path: self.marks.add((self._path(path), marks.READ)),
+            "os.fork": lambda: self.on_fork(),
             "ctypes.dlsym": self._looked_up,
             **dict.fromkeys(_STARTS, self._started),
         }
@@ -87,12 +104,15 @@ class Inputs:
 
     def _started(self, *_: object) -> None:
         """Libraries run programs such as `uname` and `ldconfig` to learn about the machine."""
-        self._reaped = None
+        self.expect_a_child()
+        if get_ident() in self.starting_threads:
+            return
         frame: FrameType | None = sys._getframe(2)
         while frame and not self.project_file(frame.f_code.co_filename):
             module = str(frame.f_globals.get("__name__"))
             is_import = frame.f_code.co_name == "<module>" and not module.endswith("__main__")
-            if is_import or module in ("platform", "ctypes.util"):
+            is_musters = module.startswith(_STARTERS_OF_WORKERS) and self.is_loading
+            if is_import or is_musters or module in ("platform", "ctypes.util"):
                 return
             frame = frame.f_back
         self.marks.add(STARTS_A_PROCESS)
@@ -104,14 +124,15 @@ class Inputs:
         if flags & (os.O_WRONLY | os.O_RDWR):
             self.written.add(path)
         is_read = not flags & (os.O_WRONLY | os.O_TRUNC)
-        if is_read and not (path.endswith(".py") and self._is_loading(sys._getframe(2))):
+        readers = self._loaders if path.endswith(".py") else _BOOKKEEPERS
+        if is_read and not self._is_called_by(readers, sys._getframe(2)):
             self.marks.add((path, marks.READ))
 
-    def _is_loading(self, frame: FrameType | None) -> bool:
+    def _is_called_by(self, modules: tuple[str, ...], frame: FrameType | None) -> bool:
         for _ in range(4):
             if frame is None or self.project_file(frame.f_code.co_filename):
                 break
-            if str(frame.f_globals.get("__name__")).startswith(_LOADERS):
+            if str(frame.f_globals.get("__name__")).startswith(modules):
                 return True
             frame = frame.f_back
         return False
@@ -149,6 +170,8 @@ class Inputs:
 
     def _watch_sources(self) -> None:
         """Triton and TorchScript compile a function's source, and never call it."""
+        import inspect
+
         usual = inspect.getsourcelines
 
         @functools.wraps(usual)
@@ -162,23 +185,3 @@ class Inputs:
 
 def _work_of_children() -> tuple[int, int]:
     return os.getpid(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-
-
-def has_children_at_work() -> bool:
-    """Returns whether a process is alive that may serve a later test, as a pool's does."""
-    started = getattr(sys.modules.get("multiprocessing.process"), "_children", ())
-    if any(getattr(each._popen, "returncode", 0) is None for each in list(started)):
-        return True
-    try:
-        threads = os.listdir("/proc/self/task")
-        pids = b" ".join(_read(f"/proc/self/task/{each}/children") for each in threads).split()
-        commands = [_read(f"/proc/{int(pid)}/cmdline") for pid in pids]
-    except OSError:
-        return True
-    helpers = b"multiprocessing.resource_tracker", b"multiprocessing.forkserver", b"muster.children"
-    return any(each and not any(map(each.count, helpers)) for each in commands)
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()

@@ -48,9 +48,16 @@ class PassLedger:
     def watch_files(self) -> None:
         self._counter = OpenCounter(self._files.folders)
 
+    def forget_opens(self) -> None:
+        """Call this before any test starts, as muster and git read files after the collection."""
+        if self._counter:
+            self._counter.read(counts=False)
+
     def compare(self, options: object, settings: Path | None, reports: set[str]) -> dict[str, str]:
         """Returns each test that has a pass, with the reason to run it again or nothing."""
         now, store = self._now, self._store
+        if self._counter:
+            self._counter.read()
         context = {
             "Python has": [sys.version, sys.executable, sys.flags, sys.warnoptions],
             "the installed packages have": snapshot.packages(),

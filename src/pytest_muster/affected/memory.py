@@ -62,6 +62,7 @@ class Reachable:
         modules = list(sys.modules.values())
         seen = {*map(address, map(namespace, modules))} - {*map(address, roots)}
         seen |= {address(sys.modules), address(sys.path_importer_cache)}
+        seen |= {address(namespace(each).get("__warningregistry__")) for each in modules}
         kinds: dict[int, bool] = {}
         while found:
             if (count := count + len(found)) > _MOST_REFERENCES:

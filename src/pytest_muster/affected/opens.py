@@ -34,7 +34,7 @@ class OpenCounter:
                 self._folders[watch] = folder
         self._is_whole = self._descriptor >= 0 and -1 not in self._folders
 
-    def read(self) -> None:
+    def read(self, *, counts: bool = True) -> None:
         """Call this often, as the kernel keeps only so many events."""
         with contextlib.suppress(OSError):
             while events := os.read(self._descriptor, 1 << 16):
@@ -43,7 +43,7 @@ class OpenCounter:
                     watch, mask, _, size = _HEADER.unpack_from(events, start)
                     start += _HEADER.size + size
                     self._is_whole &= not mask & _OVERFLOW
-                    if mask & _OPEN:
+                    if mask & _OPEN and counts:
                         self._counts[watch, events[start - size : start]] += 1
 
     def stop(self) -> dict[str, int] | None:

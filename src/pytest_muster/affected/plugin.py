@@ -51,10 +51,14 @@ class AffectedTests:
             else:
                 self._ledger = ledger
                 config.add_cleanup(ledger.close)
-        if self._ledger and settings.mode == "fork":  # Workers inherit what loading the suite does.
+
+    def before_loading(self) -> None:
+        if self._ledger:
+            self._ledger.watch_files()
+        if self._ledger and self._settings.mode == "fork":  # Workers inherit the record.
             from pytest_muster.affected import recorder
 
-            recorder.start(config)
+            recorder.start(self._config)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -63,8 +67,6 @@ class AffectedTests:
                 f"--muster-affected=only leaves tests out, and {what} needs a whole run"
                 "\nhint: use --muster-affected=first"
             )
-        if self._ledger:
-            self._ledger.watch_files()
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -129,6 +131,10 @@ class AffectedTests:
         if verbosity > 0:
             lines += [f"  {i.nodeid}: {self._reasons[i]}" for i in items if i in self._reasons]
         return lines if verbosity >= 0 else []
+
+    def before_testing(self) -> None:
+        if self._ledger:
+            self._ledger.forget_opens()
 
     def note_attempt(
         self,

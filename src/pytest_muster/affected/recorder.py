@@ -2,49 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections import Counter
 from collections.abc import Generator
-from types import CodeType
 from typing import Any
 
 import pytest
 
-from pytest_muster import keys
-from pytest_muster.affected import calls, marks
-from pytest_muster.affected.inputs import STARTS_A_PROCESS, Inputs, has_children_at_work
+from pytest_muster import keys, options
+from pytest_muster.affected import marks, offspring
+from pytest_muster.affected.inputs import STARTS_A_PROCESS
 from pytest_muster.affected.marks import ALWAYS, ANY_CHANGE, Mark, Trace
 from pytest_muster.affected.memory import Reachable
+from pytest_muster.affected.observer import KEEPS_TRACES, ProcessObserver
 from pytest_muster.compat.cpython import namespace
-from pytest_muster.startup import insulation
+from pytest_muster.processes.supervisor import PARENT_FOLDER
+from pytest_muster.startup import environment, insulation
 
-_COMPILED = (ANY_CHANGE, "it runs compiled code")
-_NOT_WATCHED = (ANY_CHANGE, "a profiler has hidden its calls")
 _AFTER_A_PROCESS = (ANY_CHANGE, "a process that was started before it leaves no record")
-_REMOTE = (ALWAYS, "it gives work to processes that leave no record")
-# These are never stored. They say what to make of other marks.
-_DYNAMO_COMPILES, _DYNAMO_RUNS, _KEEPS_TRACES = (("", name) for name in ("compile", "run", "keep"))
-_BACKWARD = ("", "backward")
-# What it means when a library's function runs, by the end of its path and the start of its name.
-_SIGNS = {
-    "/torch/_dynamo/symbolic_convert.py": ("step", _DYNAMO_COMPILES),
-    "/torch/_dynamo/eval_frame.py": ("", _DYNAMO_RUNS),
-    "/torch/autograd/graph.py": ("_engine_run_backward", _BACKWARD),
-    "/numba/core/dispatcher.py": ("compile", _COMPILED),
-    "/jax/_src/interpreters/partial_eval.py": ("trace_to_", _KEEPS_TRACES),
-    "/multiprocessing/process.py": ("start", STARTS_A_PROCESS),
-    "/mpi4py/futures/pool.py": ("submit", _REMOTE),
-    "/ray/remote_function.py": ("_remote", _REMOTE),
-    "/ray/actor.py": ("_remote", _REMOTE),
-}
 
 
 def start(config: pytest.Config) -> None:
     """Call this before the suite loads, in a process that will run tests or fork those that do."""
     insulation.insulate()
-    recorder = config.stash[keys.RECORDER] = DependencyRecorder(os.path.realpath(config.rootpath))
+    recorder = config.stash[keys.RECORDER] = DependencyRecorder(config)
     config.pluginmanager.register(recorder)
 
 
@@ -59,8 +41,11 @@ class WideFixture:
 class DependencyRecorder:
     """Owns the marks of the running test, of the wide fixtures, and of the whole process."""
 
-    def __init__(self, root: str) -> None:
-        self._inputs = Inputs(root)
+    def __init__(self, config: pytest.Config) -> None:
+        self._root = os.path.realpath(config.rootpath)
+        self._are_subprocesses_warm = options.read(config, "warm-children", str, "") == "all"
+        self._observer = ProcessObserver(self._root)
+        self._inputs = self._observer.inputs
         self._process = ""
         self._own: set[Mark] = set()
         self._shared: set[Mark] = set()
@@ -68,52 +53,17 @@ class DependencyRecorder:
         self._fixtures: dict[pytest.FixtureDef[Any], WideFixture] = {}
         self._building: list[set[Mark]] = []
         self._requested: set[str] = set()
-        self._has_compiled = False
-        self._globals = Reachable(self._file_of_module)
-        self._modules: tuple[int, list[str]] = 0, []
-        self._about_file = functools.cache(self._describe_file)
-        if early := self._project_modules():
-            self._shared |= {(self._file_of_module(name), marks.LOADED) for name in early}
-            self._shared.add((ANY_CHANGE, f"{early[0]} is imported before recording can start"))
-        self._calls = calls.watch(lambda code: self._mark(code) is not None)
-
-    def _describe_file(self, name: str) -> tuple[str, tuple[str, Mark] | None]:
-        sign = next((sign for end, sign in _SIGNS.items() if name.endswith(end)), None)
-        return self._inputs.project_file(name), sign
-
-    def _mark(self, code: CodeType) -> Mark | None:
-        path, sign = self._about_file(code.co_filename)
-        if path:
-            return path, getattr(code, "co_qualname", code.co_name)
-        return sign[1] if sign and code.co_name.startswith(sign[0]) else None
-
-    def _file_of_module(self, name: str) -> str:
-        file = namespace(sys.modules.get(name)).get("__file__")
-        is_known = type(file) is str and name not in ("__main__", "__mp_main__")
-        return self._inputs.project_file(file) if is_known else ""
-
-    def _project_modules(self) -> list[str]:
-        if self._modules[0] != len(sys.modules):
-            self._modules = len(sys.modules), list(filter(self._file_of_module, list(sys.modules)))
-        return self._modules[1]
+        self._globals = Reachable(self._observer.file_of_module)
+        self._offspring: offspring.Offspring | None = None
 
     def _gather(self) -> None:
         """Credit what has happened since the last call to the test, and to fixtures being built."""
-        ran = self._calls.take()
-        found = {_NOT_WATCHED} if ran is None else set(filter(None, map(self._mark, ran)))
-        found |= self._inputs.take()
-        if _COMPILED in found:  # Later calls go straight to machine code.
-            self._shared.add(_COMPILED)
-        self._has_compiled |= _DYNAMO_COMPILES in found
-        if self._has_compiled and not found.isdisjoint([_DYNAMO_COMPILES, _DYNAMO_RUNS]):
-            found.add(_COMPILED)
-        if _BACKWARD in found and isinstance(self._calls, calls.Profilers) and _uses_a_gpu():
-            found.add((ANY_CHANGE, "its backward pass runs in torch's own threads"))
+        found = self._observer.take() | (self._offspring.collect() if self._offspring else set())
         for used in self._own, *self._building:
             used |= found
 
     def _globals_have_changed(self) -> bool:
-        modules = map(sys.modules.get, self._project_modules())
+        modules = map(sys.modules.get, self._observer.project_modules())
         return self._globals.has_changed([*filter(None, map(namespace, modules))])
 
     def _share(self, used: set[Mark]) -> None:
@@ -126,7 +76,11 @@ class DependencyRecorder:
             self._gather()
             self._share(self._own)
             self._globals_have_changed()
-            self._own = set()
+            self._own, self._inputs.is_loading = set(), False
+            self._offspring = offspring.Offspring(
+                self._observer, self._root, environment.snapshot().get(PARENT_FOLDER, os.devnull),
+                are_warm=self._are_subprocesses_warm,
+            )  # fmt: skip
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
@@ -145,7 +99,7 @@ class DependencyRecorder:
             # It may have asked for a fixture by name, and got one that was built earlier.
             used.update(*(each.used for each in self._named(set(request.fixturenames)).values()))
             self._fixtures[fixturedef] = fixture = WideFixture(
-                used, Reachable(self._file_of_module)
+                used, Reachable(self._observer.file_of_module)
             )
             fixture.contents.has_changed(_value_of(fixturedef))
 
@@ -177,7 +131,7 @@ class DependencyRecorder:
             STARTS_A_PROCESS in each.used for each in fixtures.values()
         )
         has_changed = self._globals_have_changed()
-        if has_changed or _KEEPS_TRACES in own or (is_new_process and has_children_at_work()):
+        if has_changed or KEEPS_TRACES in own or (is_new_process and offspring.are_at_work()):
             self._share(own)
         self._shared |= inputs.lasting
         news = self._shared - self._sent
@@ -196,7 +150,3 @@ def _to_send(found: set[Mark]) -> list[Mark]:
 
 def _value_of(fixture: pytest.FixtureDef[Any]) -> list[object]:
     return list(fixture.cached_result[:1]) if fixture.cached_result else []
-
-
-def _uses_a_gpu() -> bool:
-    return bool(namespace(sys.modules.get("torch.cuda")).get("_initialized"))

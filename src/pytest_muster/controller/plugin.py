@@ -71,17 +71,17 @@ class Controller:
         self._objects = PluginObjects(config)
         self._identities = Identities(config)
         self._inert_files = InertFiles()
-        self._load = SuiteLoad(config, settings, self._say)
-        self._policy = policy = self._load.policy
-        self._cluster = None
-        self._children: WarmChildren | None = None
-        self._warm_start: WarmStart | None = None
         self._affected = None
         if options.affected(config) != "off":
             from pytest_muster.affected.plugin import AffectedTests
 
             self._affected = AffectedTests(config, settings)
             config.pluginmanager.register(self._affected)
+        self._load = SuiteLoad(config, settings, self._say)
+        self._policy = policy = self._load.policy
+        self._cluster = None
+        self._children: WarmChildren | None = None
+        self._warm_start: WarmStart | None = None
         insulation.insulate()
         if settings.cluster:
             from pytest_muster.cluster.transport import RayTransport
@@ -95,6 +95,8 @@ class Controller:
             policy.libraries.stop_watching()
             policy.libraries.log = None
         config.pluginmanager.register(self._inert_files)
+        if self._affected:
+            self._affected.before_loading()
 
     def _say(self, text: str) -> None:
         if self._terminal:
@@ -183,7 +185,9 @@ class Controller:
             plan, policy, self._history, terminal, Publisher(config), contention, children
         )
         results.holds_gpu_memory = bool(held)
-        results.affected = self._affected
+        if affected := self._affected:
+            results.affected = affected
+            affected.before_testing()
         self._tally = results.tally
         specs = SpecBuilder(transport, plan, policy, self._identities, suite, children.settings)
         dispatcher = Dispatcher(

@@ -1,0 +1,1 @@
+"""This folder goes on the import path of a Python subprocess, until that has started."""
