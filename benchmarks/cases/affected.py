@@ -30,7 +30,7 @@ _SWAPS: dict[type, type] = {
     ast.GtE: ast.Gt, ast.Is: ast.IsNot, ast.IsNot: ast.Is, ast.In: ast.NotIn, ast.NotIn: ast.In,
 }  # fmt: skip
 _TABLES = "keywords.py"  # Its thousand words would draw most of the mutants.
-_LIMIT = 30
+_LIMIT = 60
 
 
 def recording(bench: Bench) -> Iterator[Figure]:
@@ -162,7 +162,7 @@ class Selector:
 
 
 def mutation(bench: Bench) -> Iterator[Figure]:
-    """Times are CPU seconds. A saving is over the whole run under plain pytest."""
+    """Times are CPU seconds. A saving is over plain pytest, unless its name says otherwise."""
     source = _MUTATED.fetch()
     mutants = random.Random(0).sample(list(_mutants(source / _MUTATED.name)), bench.scaled(100))
     whole, *tools = selectors = [
@@ -189,3 +189,5 @@ def mutation(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"{tool.name}: tests saved", 100 - 100 * counts[1] / counts[0], "%")
         seconds = [sum(run.cpu_seconds for run in runs) for runs in zip(*ended, strict=True)]
         yield Figure(f"{tool.name}: time saved", 100 - 100 * seconds[1] / seconds[0], "%")
+        share = seconds[1] / len(ended) / tool.whole.cpu_seconds
+        yield Figure(f"{tool.name}: time saved over its own whole run", 100 - 100 * share, "%")

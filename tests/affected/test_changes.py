@@ -173,6 +173,34 @@ def test_what_an_earlier_test_has_left_behind(project):
     assert project.run() == failing(*both, "attribute[1]", "attribute[2]")
 
 
+def test_a_teardown_and_a_cache_on_disk(project):
+    project.suite.write(
+        lib=LIBRARY,
+        test_a="""
+        import lib
+        @pytest.fixture(scope="session")
+        def server():
+            yield
+            assert lib.for_fixture() == 5
+        def built(factory):
+            if not (file := factory.getbasetemp() / "built").exists():
+                file.write_text(str(lib.behind_cache()))
+            return file.read_text()
+        def test_user(server): pass
+        def test_builds(tmp_path_factory): built(tmp_path_factory)
+        def test_reads(tmp_path_factory): assert built(tmp_path_factory) == "6"
+        def test_last(): pass
+        """,
+    )
+    project.record()
+    project.edit("lib.py", "return 6", "return -6")
+    assert project.run() == {"test_builds": "passed", "test_reads": "failure"}
+    project.edit("lib.py", "return 5", "return -5")
+    for _ in range(2):
+        assert "test_user" in project.run("-k", "user or last")
+        assert project.result.code == 1
+
+
 def test_a_pool_that_serves_later_tests(project):
     project.suite.write(
         lib=LIBRARY,

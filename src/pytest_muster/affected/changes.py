@@ -23,7 +23,7 @@ _LEFT_BY_TOOLS = re.compile(
 )
 # These differ between two terminals or commands, so they too count only for their readers.
 _OF_THE_SHELL = re.compile(
-    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|STY|GPG_TTY|PYTEST_CURRENT_TEST|XDG_SESSION_ID"
+    r"_|(OLD)?PWD|SHLVL|WINDOWID|STY|GPG_TTY|PYTEST_CURRENT_TEST|XDG_SESSION_ID"
     r"|(SSH|TMUX|VSCODE|ITERM|KITTY|WEZTERM|GNOME_TERMINAL|TERM_SESSION|MUSTER)(_.*)?"
 )
 # Python or a library may read these unseen, even if the project reads them too.
@@ -93,7 +93,7 @@ class Changes:
 
     def _in_the_project(self, path: str, old: str, new: str, is_unseen: bool) -> Iterator[Change]:
         name, details = self._shown(path), self._store.places.get(path, {})
-        if self._is_output(path):
+        if self._is_output(path) and not (is_unseen and path in self._store.outputs):
             yield Change(self._bits(path, details), f"{name} has changed")
         elif MISSING in (old, new):  # Any test may have looked for it, or listed its folder.
             yield Change(EVERY_TEST, f"{name} is {'gone' if old else 'new'}")

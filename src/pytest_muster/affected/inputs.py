@@ -27,7 +27,16 @@ _LOADERS = (
 )  # fmt: skip
 _BOOKKEEPERS = ("_pytest.cacheprovider", "pytest_muster.affected", "pytest_muster.history")
 _STARTERS_OF_WORKERS = ("pytest_muster.controller", "pytest_muster.processes")
-_LOOKUPS = ("get", "getenv", "getenvb", "__contains__", "setdefault", "pop", "notifying")
+_LOOKUPS = (
+    "get",
+    "getenv",
+    "getenvb",
+    "__contains__",
+    "setdefault",
+    "pop",
+    "notifying",
+    "__getitem__",
+)
 
 
 class Inputs:
@@ -35,7 +44,7 @@ class Inputs:
 
     def __init__(self, root: str, *, is_child: bool) -> None:
         self.marks: set[Mark] = set()
-        self.lasting: set[Mark] = set()  # A library keeps these for later tests.
+        self.lasting: set[Mark] = set()  # A library may keep these for later tests.
         self.opens: Counter[str] = Counter()
         self.written: set[str] = set()
         self.on_fork: Callable[[], None] = self._started
@@ -86,8 +95,7 @@ class Inputs:
     def _watch_events(self) -> None:
         handlers: dict[str, Callable[..., object]] = {
             "open": self._opened,
-            "os.rename": lambda old, new, *_: self.written.update(map(self._path, (old, new))),
-            "os.remove": lambda path, *_: self.written.add(self._path(path)),
+            "os.rename": lambda old, new, *_: self.written.add(self._path(new)),
             "sqlite3.connect": lambda path: self.marks.add((self._path(path), marks.READ)),
             "os.fork": lambda: self.on_fork(),
             "ctypes.dlsym": self._looked_up,
@@ -126,7 +134,15 @@ class Inputs:
         is_read = not flags & (os.O_WRONLY | os.O_TRUNC)
         readers = self._loaders if path.endswith(".py") else _BOOKKEEPERS
         if is_read and not self._is_called_by(readers, sys._getframe(2)):
-            self.marks.add((path, marks.READ))
+            is_kept = self._is_in_a_library(sys._getframe(2))
+            (self.lasting if is_kept else self.marks).add((path, marks.READ))
+
+    def _is_in_a_library(self, frame: FrameType | None) -> bool:
+        while frame and not self.project_file(frame.f_code.co_filename):
+            if code.is_installed(frame.f_code.co_filename):
+                return True
+            frame = frame.f_back
+        return False
 
     def _is_called_by(self, modules: tuple[str, ...], frame: FrameType | None) -> bool:
         for _ in range(4):
@@ -142,14 +158,19 @@ class Inputs:
             self.lasting.add(marks.ALL_VARIABLES)
 
     def _watch_variables(self) -> None:
-        kind: Any = next(each for each in type(os.environ).__mro__ if each.__module__ == "os")
+        # muster's other watches are subclasses, which hold on to the methods that they found.
+        for kind in type(os.environ).__mro__:
+            if "__getitem__" in vars(kind) and hasattr(kind, "copy"):
+                self._watch_lookups(kind)
+
+    def _watch_lookups(self, kind: Any) -> None:
         get, iterate, modules = kind.__getitem__, kind.__iter__, sys.modules
 
         def __getitem__(environ: object, name: Any) -> Any:
             __tracebackhide__ = True
             # torch.compile follows a lookup into this function, and could not follow the rest.
-            compiler = modules.get("torch.compiler")
-            if not (hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()):  # type: ignore[union-attr]
+            is_compiling = getattr(modules.get("torch.compiler"), "is_dynamo_compiling", bool)
+            if not is_compiling():
                 self._read_variable(name)
             return get(environ, name)
 
@@ -164,9 +185,11 @@ class Inputs:
             frame = sys._getframe(1)
             while frame.f_back and (frame := frame.f_back).f_code.co_name in _LOOKUPS:
                 pass
-            is_ours = self.project_file(frame.f_code.co_filename)
-            reader = marks.BY_PROJECT if is_ours else marks.BY_LIBRARY
-            self.marks.add((f"${os.fsdecode(name)}", reader))
+            subject = f"${os.fsdecode(name)}"
+            if self.project_file(frame.f_code.co_filename):
+                self.marks.add((subject, marks.BY_PROJECT))
+            elif not str(frame.f_globals.get("__name__")).startswith("pytest_muster."):
+                self.lasting.add((subject, marks.BY_LIBRARY))
 
     def _watch_sources(self) -> None:
         """Triton and TorchScript compile a function's source, and never call it."""

@@ -17,6 +17,8 @@ from pytest_muster.affected.opens import OpenCounter
 from pytest_muster.affected.snapshot import UNKNOWN, Files, Snapshot
 from pytest_muster.affected.store import Passes, PassStore
 
+_FAILED_TEARDOWN = (marks.ALWAYS, "the teardown of one of its fixtures may have failed")
+
 
 class PassLedger:
     """Owns the present snapshot, and the passes that hold for it."""
@@ -37,6 +39,9 @@ class PassLedger:
         self._passes: Passes = {}
         self._shared: defaultdict[str, int] = defaultdict(int)  # for each process
         self._opens: Counter[str] = Counter()
+        self._opened: defaultdict[str, set[str]] = defaultdict(set)  # by each test
+        self._writers: defaultdict[str, int] = defaultdict(int)  # the marks behind each file
+        self._added: defaultdict[str, int] = defaultdict(int)  # to tests that had ended by then
         self._counter: OpenCounter | None = None
         self._is_input = functools.cache(self._admit)
         self._used: set[str] = set()
@@ -77,7 +82,7 @@ class PassLedger:
                 now.read_unseen.update(then.read_unseen)
         return reasons
 
-    def take(self, traces: Sequence[Trace]) -> int:
+    def take(self, test: str, traces: Sequence[Trace], *, has_failed_teardown: bool) -> int:
         """Every trace must come here, as later ones build on it. Returns the test's marks."""
         bits = 0
         for trace in traces:
@@ -87,6 +92,13 @@ class PassLedger:
             )
             self._shared[trace.process] |= self._bits(trace.shared)
             bits |= self._shared[trace.process] | self._bits(trace.own)
+            self._opened[test].update(trace.opens.keys() - {*trace.written})
+            for users, used in trace.teardowns:
+                added = self._bits([*used, *([_FAILED_TEARDOWN] if has_failed_teardown else [])])
+                for user in users:
+                    self._added[user] |= added
+        for path in (path for trace in traces for path in trace.written):
+            self._writers[path] |= bits
         if self._counter:
             self._counter.read()
         return bits
@@ -131,6 +143,10 @@ class PassLedger:
                 if path in self._used and not self._files.is_untouched(path):
                     digests[path] = UNKNOWN
                 store.keep_source(path, digests[path])
+        for test in self._opened.keys() & self._passes.keys():
+            self._passes[test] |= self._added[test]
+            for path in self._opened[test] & self._writers.keys():  # It may be a cache on disk.
+                self._passes[test] |= self._writers[path]
         store.snapshots.append((now, self._passes))
         store.statuses = self._files.to_remember()
         store.save()

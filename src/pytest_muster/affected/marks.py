@@ -25,6 +25,9 @@ class Trace(NamedTuple):
     shared: list[Mark]  # These hold for this test, and for all later ones in the process.
     opens: Counter[str]  # how often Python has opened each file
     written: list[str]
+    teardowns: list[
+        tuple[list[str], list[Mark]]
+    ]  # of wide fixtures, each with the tests that used it
 
 
 def is_file(subject: str) -> bool:

@@ -35,6 +35,7 @@ class Reachable:
         self._is_project = is_project
         # For each distance from the roots: the addresses, and which of those objects to follow.
         self._levels: list[tuple[bytes, bytes]] | None = None
+        self._attributes: list[dict[str, object]] = []  # of the functions that had none
         self._seconds = 0.0
 
     def has_changed(self, roots: Sequence[object]) -> bool:
@@ -54,11 +55,11 @@ class Reachable:
             if _addresses(found) != addresses:
                 return False
             found = tuple(gc.get_referents(*compress(found, followed)))
-        return self._levels is not None
+        return self._levels is not None and not any(self._attributes)
 
     def _survey(self, roots: Sequence[object]) -> list[tuple[bytes, bytes]] | None:
         address = object.__hash__  # `id` would call the audit hooks.
-        levels, found, count = [], tuple(roots), 0
+        levels, found, count, self._attributes = [], tuple(roots), 0, []
         modules = list(sys.modules.values())
         seen = {*map(address, map(namespace, modules))} - {*map(address, roots)}
         seen |= {address(sys.modules), address(sys.path_importer_cache)}
@@ -82,9 +83,17 @@ class Reachable:
     def _is_followed(self, value: object) -> bool:
         if issubclass(type(value), type):
             return bool(self._is_project(_module_of(value)))
-        if type(value) is FunctionType:  # A library's decorator may keep a cache in a closure.
-            return bool(value.__closure__ or self._is_project(str(value.__module__)))
-        return True
+        if type(value) is not FunctionType or value.__closure__:  # It may be a decorator's cache.
+            return True
+        if not self._is_project(str(value.__module__)):
+            return False
+        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        if vars(value) or any(type(each).__flags__ & _HAS_REFERENCES for each in defaults):
+            return True
+        self._attributes.append(
+            vars(value)
+        )  # Most functions are like this, which is quick to check.
+        return False
 
 
 def _module_of(kind: object) -> str:

@@ -145,10 +145,16 @@ class AffectedTests:
     ) -> None:
         """Take one trace from each rank. A test that has passed only on a retry gets no record."""
         if self._ledger:
-            bits = self._ledger.take([trace for trace in traces if trace])
+            has_failed = any(each.failed and each.when == "teardown" for each in reports)
+            bits = self._ledger.take(test, [*filter(None, traces)], has_failed_teardown=has_failed)
             is_clean = all(report.passed for report in reports) and test not in self._attempts
             if not is_void:
                 self._attempts[test] = bits if is_clean and all(traces) else None
+
+    def note_end_of_worker(self, trace: Trace, *, has_failed: bool) -> None:
+        """A worker that has waited for more tests tears its last fixtures down outside any."""
+        if self._ledger:
+            self._ledger.take("", [trace], has_failed_teardown=has_failed)
 
     def note_verdict(self, test: str, outcome: str, *, is_flaky: bool) -> None:
         if self._ledger:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import pytest
@@ -17,8 +17,9 @@ from pytest_muster.affected.marks import ALWAYS, ANY_CHANGE, Mark, Trace
 from pytest_muster.affected.memory import Reachable
 from pytest_muster.affected.observer import KEEPS_TRACES, ProcessObserver
 from pytest_muster.compat.cpython import namespace
-from pytest_muster.processes.supervisor import PARENT_FOLDER
-from pytest_muster.startup import environment, insulation
+from pytest_muster.config.ids import bare_id
+from pytest_muster.startup import insulation
+from pytest_muster.startup.preloading import ImportRecord
 
 _AFTER_A_PROCESS = (ANY_CHANGE, "a process that was started before it leaves no record")
 
@@ -36,6 +37,7 @@ class WideFixture:
     def __init__(self, used: set[Mark], contents: Reachable) -> None:
         self.used = used
         self.contents = contents
+        self.users: list[str] = []
 
 
 class DependencyRecorder:
@@ -52,6 +54,8 @@ class DependencyRecorder:
         self._sent: set[Mark] = set()
         self._fixtures: dict[pytest.FixtureDef[Any], WideFixture] = {}
         self._building: list[set[Mark]] = []
+        self._ending: dict[pytest.FixtureDef[Any], set[Mark]] = {}
+        self._teardowns: list[tuple[list[str], list[Mark]]] = []
         self._requested: set[str] = set()
         self._globals = Reachable(self._observer.file_of_module)
         self._offspring: offspring.Offspring | None = None
@@ -59,7 +63,7 @@ class DependencyRecorder:
     def _gather(self) -> None:
         """Credit what has happened since the last call to the test, and to fixtures being built."""
         found = self._observer.take() | (self._offspring.collect() if self._offspring else set())
-        for used in self._own, *self._building:
+        for used in self._own, *self._building, *self._ending.values():
             used |= found
 
     def _globals_have_changed(self) -> bool:
@@ -70,17 +74,20 @@ class DependencyRecorder:
         """A later test does not use the process itself, only what may have come from it."""
         self._shared |= {_AFTER_A_PROCESS if mark[0] == ALWAYS else mark for mark in used}
 
-    def begin_test(self) -> None:
-        if not self._process:  # All that has happened so far was the loading of the suite.
-            self._process = os.urandom(8).hex()
-            self._gather()
-            self._share(self._own)
-            self._globals_have_changed()
-            self._own, self._inputs.is_loading = set(), False
-            self._offspring = offspring.Offspring(
-                self._observer, self._root, environment.snapshot().get(PARENT_FOLDER, os.devnull),
-                are_warm=self._are_subprocesses_warm,
-            )  # fmt: skip
+    def end_loading(self, preloaded: Iterable[ImportRecord], folder: str) -> None:
+        """Every test depends on all that has happened so far. `folder` is the worker's own."""
+        self._process = os.urandom(8).hex()
+        self._gather()
+        self._share(self._own)
+        for record in preloaded:
+            self._shared |= {(f"${name}", marks.BY_LIBRARY) for name in record.variables_read}
+            files = map(self._inputs.project_file, map(os.path.abspath, record.files_read))
+            self._shared |= {(path, marks.READ) for path in files}
+        self._globals_have_changed()
+        self._own, self._inputs.is_loading = set(), False
+        self._offspring = offspring.Offspring(
+            self._observer, self._root, folder, are_warm=self._are_subprocesses_warm
+        )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
@@ -102,6 +109,18 @@ class DependencyRecorder:
                 used, Reachable(self._observer.file_of_module)
             )
             fixture.contents.has_changed(_value_of(fixturedef))
+            fixturedef.addfinalizer(lambda: self._begin_teardown(fixturedef))  # It runs first.
+
+    def _begin_teardown(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        self._gather()
+        self._ending[fixturedef] = set()
+
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        """The running test may not have used the fixture, so running it again would show nothing."""
+        if fixturedef in self._ending:
+            self._gather()
+            used = self._ending.pop(fixturedef)
+            self._teardowns.append((self._fixtures[fixturedef].users, _to_send(used)))
 
     def _named(self, names: set[str]) -> dict[pytest.FixtureDef[Any], WideFixture]:
         return {key: each for key, each in self._fixtures.items() if key.argname in names}
@@ -113,7 +132,9 @@ class DependencyRecorder:
             item, "_request", None
         )  # It also knows those that were asked for by name.
         self._requested.update(getattr(request or item, "fixturenames", ()))
-        self._own.update(*(each.used for each in self._named(self._requested).values()))
+        for fixture in self._named(self._requested).values():
+            self._own |= fixture.used
+            fixture.users.append(bare_id(item))
         path = self._inputs.project_file(str(item.path))
         # A doctest or another plugin's test is made from its file's text.
         self._own.add((path, marks.COLLECTED if isinstance(item, pytest.Function) else marks.READ))
@@ -138,9 +159,10 @@ class DependencyRecorder:
         self._sent |= news
         trace = Trace(
             self._process, _to_send(own - self._shared), _to_send(news), inputs.opens,
-            list(inputs.written),
+            list(inputs.written), self._teardowns,
         )  # fmt: skip
         self._own, self._requested, inputs.opens, inputs.written = set(), set(), Counter(), set()
+        self._teardowns = []
         return trace
 
 

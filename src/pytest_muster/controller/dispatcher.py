@@ -247,6 +247,8 @@ class Dispatcher:
                 self._stop_if_due()
                 self._supervise(gang, message, rank)
             case messages.Finished():
+                if message.trace and (affected := self._results.affected):
+                    affected.note_end_of_worker(message.trace, has_failed=bool(message.error))
                 self._results.publisher.warnings(message.warnings)
                 self._supervise(gang, message, rank)
             case StopRun(kind, reason):

@@ -187,6 +187,7 @@ class Finished(NamedTuple):
     warnings: list[Warned]
     error: str | None
     threads: list[str]
+    trace: Trace | None = None  # of what has happened since the last test
 
 
 TestProgress = (

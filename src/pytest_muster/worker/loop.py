@@ -106,8 +106,6 @@ class Loop:
         connection.send(Phase(test, "setup", []))
         self._test, self._ticket, self._torn_down, self._raised = test, None, False, False
         self._shared_teardown_failed = False
-        if self._recorder:
-            self._recorder.begin_test()
         self._health.begin_test()
         self._reports.begin_test()
         connection.begin_test(test)

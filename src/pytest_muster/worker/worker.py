@@ -178,6 +178,8 @@ class Worker:
         self._loop.collection_errors = collection_errors
         for plugin in meter, self._reports, self._loop:
             config.pluginmanager.register(plugin)
+        if keys.RECORDER in config.stash:
+            config.stash[keys.RECORDER].end_loading(self.preloader.steps, str(self.folder))
         self._fit_other_plugins(config, items)
         # The controller has collected too, and has shown the same warnings and output.
         self._reports.take_warnings()
@@ -284,4 +286,5 @@ class Worker:
         ]
         warnings = self._reports.take_warnings() if self._reports else []
         config.workeroutput |= {"exitstatus": 0, "shouldfail": False, "shouldstop": False}
-        self.connection.send(Finished(config.workeroutput, warnings, self.error, alive))
+        trace = config.stash[keys.RECORDER].end_test() if keys.RECORDER in config.stash else None
+        self.connection.send(Finished(config.workeroutput, warnings, self.error, alive, trace))
