@@ -130,7 +130,7 @@ class Changes:
             return self._bits(f"${name}", [marks.BY_PROJECT])
         # A test that copies all variables reads each of them, which shows nothing.
         ours = self._bits(f"${name}", [marks.BY_PROJECT])
-        copiers = self._bits(marks.ALL_VARIABLES[0], marks.ALL_VARIABLES[1:])
+        copiers = self._bits(marks.ALL_VARIABLES, [marks.BY_PROJECT, marks.BY_LIBRARY])
         records = (bits for _, passes in self._store.snapshots for bits in passes.values())
         is_ours = any(bits & ours and not bits & copiers for bits in records)
         if not is_ours or _OF_LIBRARIES.fullmatch(name) or _is_in_native_code(name, then):

@@ -28,15 +28,9 @@ _LOADERS = (
 _BOOKKEEPERS = ("_pytest.cacheprovider", "pytest_muster.affected", "pytest_muster.history")
 _STARTERS_OF_WORKERS = ("pytest_muster.controller", "pytest_muster.processes")
 _LOOKUPS = (
-    "get",
-    "getenv",
-    "getenvb",
-    "__contains__",
-    "setdefault",
-    "pop",
-    "notifying",
-    "__getitem__",
-)
+    "get", "getenv", "getenvb", "setdefault", "pop", "notifying", "__contains__", "__getitem__",
+    "__iter__",
+)  # fmt: skip
 
 
 class Inputs:
@@ -49,6 +43,7 @@ class Inputs:
         self.written: set[str] = set()
         self.on_fork: Callable[[], None] = self._started
         self.starting_threads: set[int] = set()  # The process that they start will leave a record.
+        self.own_folders: tuple[str, ...] = ()  # muster's
         self.is_loading = not is_child
         # A child's `inspect` is not the one that is watched, so any reading of source counts there.
         self._loaders = _LOADERS if is_child else (*_LOADERS, "linecache")
@@ -126,7 +121,7 @@ class Inputs:
         self.marks.add(STARTS_A_PROCESS)
 
     def _opened(self, given: Any, mode: object, flags: int) -> None:
-        if not (path := self._path(given)):
+        if not (path := self._path(given)) or path.startswith(self.own_folders):
             return
         self.opens[path] += 1
         if flags & (os.O_WRONLY | os.O_RDWR):
@@ -155,7 +150,7 @@ class Inputs:
 
     def _looked_up(self, library: object, name: object) -> None:
         if name in ("getenv", "secure_getenv"):
-            self.lasting.add(marks.ALL_VARIABLES)
+            self.lasting.add((marks.ALL_VARIABLES, marks.BY_LIBRARY))
 
     def _watch_variables(self) -> None:
         # muster's other watches are subclasses, which hold on to the methods that they found.
@@ -175,7 +170,7 @@ class Inputs:
             return get(environ, name)
 
         def __iter__(environ: object) -> Any:
-            self.marks.add(marks.ALL_VARIABLES)
+            self._read_variable(marks.ALL_VARIABLES[1:])
             return iterate(environ)
 
         kind.__getitem__, kind.__iter__ = __getitem__, __iter__

@@ -11,7 +11,7 @@ Mark = tuple[str, str]
 LOADED, READ, COLLECTED = "<module>", "<read>", "<collected>"
 # A variable's subject is "$" and its name. The detail says whose code has read it.
 BY_PROJECT, BY_LIBRARY = "project", "library"
-ALL_VARIABLES = ("$=", BY_LIBRARY)
+ALL_VARIABLES = "$="  # No variable can have this name.
 # The detail of these two is a reason. The record has a gap, so the test runs after any change to
 # the project, or it has used something outside the record, so it always runs.
 ANY_CHANGE, ALWAYS = "?", "!"

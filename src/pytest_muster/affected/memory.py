@@ -61,9 +61,8 @@ class Reachable:
         address = object.__hash__  # `id` would call the audit hooks.
         levels, found, count, self._attributes = [], tuple(roots), 0, []
         modules = list(sys.modules.values())
-        seen = {*map(address, map(namespace, modules))} - {*map(address, roots)}
+        seen = {*map(address, map(namespace, modules))}
         seen |= {address(sys.modules), address(sys.path_importer_cache)}
-        seen |= {address(namespace(each).get("__warningregistry__")) for each in modules}
         kinds: dict[int, bool] = {}
         while found:
             if (count := count + len(found)) > _MOST_REFERENCES:

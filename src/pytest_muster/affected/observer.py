@@ -83,7 +83,7 @@ class ProcessObserver:
             self.inputs.lasting.add(_COMPILED)
         self._has_compiled |= _COMPILES in found
         if self._has_compiled and not found.isdisjoint([_COMPILES, _RUNS_COMPILED]):
-            found |= {_COMPILED, marks.ALL_VARIABLES}
+            found |= {_COMPILED, (marks.ALL_VARIABLES, marks.BY_LIBRARY)}
         if self._is_child and _PROCESS in found:
             found.add(STARTS_A_PROCESS)
         if isinstance(self._calls, calls.Profilers):

@@ -67,8 +67,12 @@ class DependencyRecorder:
             used |= found
 
     def _globals_have_changed(self) -> bool:
-        modules = map(sys.modules.get, self._observer.project_modules())
-        return self._globals.has_changed([*filter(None, map(namespace, modules))])
+        values: list[object] = []
+        for name in self._observer.project_modules():
+            variables = namespace(sys.modules.get(name)).copy()
+            variables.pop("__warningregistry__", None)  # Any warning changes it.
+            values += variables.values()
+        return self._globals.has_changed(values)
 
     def _share(self, used: set[Mark]) -> None:
         """A later test does not use the process itself, only what may have come from it."""
@@ -85,6 +89,7 @@ class DependencyRecorder:
             self._shared |= {(path, marks.READ) for path in files}
         self._globals_have_changed()
         self._own, self._inputs.is_loading = set(), False
+        self._inputs.own_folders = (os.path.realpath(os.path.dirname(folder)) + os.sep,)
         self._offspring = offspring.Offspring(
             self._observer, self._root, folder, are_warm=self._are_subprocesses_warm
         )
@@ -116,8 +121,8 @@ class DependencyRecorder:
         self._ending[fixturedef] = set()
 
     def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        """The running test may not have used the fixture, so running it again would show nothing."""
-        if fixturedef in self._ending:
+        """The running test may not use the fixture, so running that again would show nothing."""
+        if fixturedef in self._ending and fixturedef in self._fixtures:
             self._gather()
             used = self._ending.pop(fixturedef)
             self._teardowns.append((self._fixtures[fixturedef].users, _to_send(used)))
