@@ -30,7 +30,7 @@ _SWAPS: dict[type, type] = {
     ast.GtE: ast.Gt, ast.Is: ast.IsNot, ast.IsNot: ast.Is, ast.In: ast.NotIn, ast.NotIn: ast.In,
 }  # fmt: skip
 _TABLES = "keywords.py"  # Its thousand words would draw most of the mutants.
-_LIMIT = 60
+_ENDLESS = 12  # seconds
 
 
 def recording(bench: Bench) -> Iterator[Figure]:
@@ -68,15 +68,12 @@ class Outcome(NamedTuple):
     cpu_seconds: float
 
 
-def _pytest(root: Path, *arguments: str) -> Outcome:
+def _pytest(root: Path, *arguments: str, limit: float = 120) -> Outcome:
     report = root / ".muster" / "junit.xml"
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=no", f"--junitxml={report}", *arguments]
     before = _cpu_seconds()
-    try:
-        code = commands.run(commands.with_loopback_only(command), root, limit=_LIMIT).exit_code
-    except CaseFailed:  # A mutant may loop for ever.
-        code = 1
+    code = commands.run(commands.with_loopback_only(command), root, limit=limit).exit_code
     found = verdicts.read(report) if report.exists() else {}
     failures = {test for test, verdict in found.items() if verdict == verdicts.FAILED}
     # testmon exits with 5 when it selects nothing.
@@ -142,7 +139,7 @@ class Selector:
     def _record(self) -> list[Path]:
         return [*self._root.glob(".testmondata*"), *self._root.glob(".muster/history*")]
 
-    def try_mutant(self, name: Path, content: bytes) -> Outcome:
+    def try_mutant(self, name: Path, content: bytes, limit: float = 120) -> Outcome:
         file = self._root / name
         original = file.read_bytes()
         for each in self._record():
@@ -151,8 +148,10 @@ class Selector:
             each.write_bytes(kept)
         shutil.rmtree(self._root / ".pytest_cache", ignore_errors=True)
         self._write(file, content)
-        self.runs.append(_pytest(self._root, *self._arguments))
-        self._write(file, original)
+        try:
+            self.runs.append(_pytest(self._root, *self._arguments, limit=limit))
+        finally:
+            self._write(file, original)
         return self.runs[-1]
 
     def _write(self, file: Path, content: bytes) -> None:
@@ -164,14 +163,20 @@ class Selector:
 def mutation(bench: Bench) -> Iterator[Figure]:
     """Times are CPU seconds. A saving is over plain pytest, unless its name says otherwise."""
     source = _MUTATED.fetch()
-    mutants = random.Random(0).sample(list(_mutants(source / _MUTATED.name)), bench.scaled(100))
+    random.Random(0).shuffle(mutants := list(_mutants(source / _MUTATED.name)))
     whole, *tools = selectors = [
         Selector(name, bench.folder / name, options)
         for name, options in [("pytest", _PLAIN), ("muster", _ONLY), ("testmon", _TESTMON)]
     ]
     for file, line, content in mutants:
         name = file.relative_to(source)
-        runs = [each.try_mutant(name, content) for each in selectors]
+        if len(whole.runs) == bench.scaled(100):
+            break
+        try:
+            runs = [whole.try_mutant(name, content, limit=_ENDLESS)]
+        except CaseFailed:  # The mutant loops for ever, so another takes its place.
+            continue
+        runs += [tool.try_mutant(name, content) for tool in tools]
         shown = (f"{len(r.failures)} of {r.tests} fail in {r.cpu_seconds:.1f} s" for r in runs)
         print(f"  {name}:{line}: {', '.join(shown)}", file=sys.stderr, flush=True)
     yield Figure("mutants that fail the whole run", sum(run.is_red for run in whole.runs))
@@ -182,12 +187,11 @@ def mutation(bench: Bench) -> Iterator[Figure]:
         )
         missed = sum(full.is_red and not run.is_red for full, run in pairs)
         yield Figure(f"{tool.name}: mutants missed", missed, at_most=target)
-        ended = [(full, run) for full, run in pairs if (full.tests and run.tests) or not run.is_red]
-        left_out = sum(len(full.failures - run.failures) for full, run in ended)
+        left_out = sum(len(full.failures - run.failures) for full, run in pairs)
         yield Figure(f"{tool.name}: failing tests left out", left_out, at_most=target)
-        counts = [sum(run.tests for run in runs) for runs in zip(*ended, strict=True)]
+        counts = [sum(run.tests for run in runs) for runs in zip(*pairs, strict=True)]
         yield Figure(f"{tool.name}: tests saved", 100 - 100 * counts[1] / counts[0], "%")
-        seconds = [sum(run.cpu_seconds for run in runs) for runs in zip(*ended, strict=True)]
+        seconds = [sum(run.cpu_seconds for run in runs) for runs in zip(*pairs, strict=True)]
         yield Figure(f"{tool.name}: time saved", 100 - 100 * seconds[1] / seconds[0], "%")
-        share = seconds[1] / len(ended) / tool.whole.cpu_seconds
+        share = seconds[1] / len(pairs) / tool.whole.cpu_seconds
         yield Figure(f"{tool.name}: time saved over its own whole run", 100 - 100 * share, "%")

@@ -55,7 +55,7 @@ class Reachable:
             if _addresses(found) != addresses:
                 return False
             found = tuple(gc.get_referents(*compress(found, followed)))
-        return self._levels is not None and not any(self._attributes)
+        return self._levels is not None and not found and not any(self._attributes)
 
     def _survey(self, roots: Sequence[object]) -> list[tuple[bytes, bytes]] | None:
         address = object.__hash__  # `id` would call the audit hooks.
