@@ -164,7 +164,7 @@ def mutation(bench: Bench) -> Iterator[Figure]:
     """Times are CPU seconds. A saving is over plain pytest, unless its name says otherwise."""
     source = _MUTATED.fetch()
     random.Random(0).shuffle(mutants := list(_mutants(source / _MUTATED.name)))
-    whole, *tools = selectors = [
+    whole, *tools = [
         Selector(name, bench.folder / name, options)
         for name, options in [("pytest", _PLAIN), ("muster", _ONLY), ("testmon", _TESTMON)]
     ]

@@ -149,7 +149,6 @@ def test_what_an_earlier_test_has_left_behind(project):
         def text():
             if not Holder.table["inner"]: Holder.table["inner"].append(open("data.txt").read())
             return Holder.table["inner"][0]
-        def for_pool(): return 3
         """,
         test_a="""
         import lib

@@ -36,6 +36,7 @@ class PassLedger:
             found or {}, {path: files.digest(path) for path in others},
             snapshot.keyed(variables, self._key), {}, set(),
         )  # fmt: skip
+        self._standing: Passes = {}  # earlier passes that no change has reached
         self._passes: Passes = {}
         self._shared: defaultdict[str, int] = defaultdict(int)  # for each process
         self._opens: Counter[str] = Counter()
@@ -77,9 +78,10 @@ class PassLedger:
             for test, bits in list(passes.items()):
                 reasons[test] = next((each.reason for each in found if each.reach & bits), "")
                 if not reasons[test]:  # It would pass now, so it need not hold on to the past.
-                    self._passes[test] = passes.pop(test)
+                    self._standing[test] = passes.pop(test)
             if len(passes) < count:
                 now.read_unseen.update(then.read_unseen)
+        self._keep_sources()
         return reasons
 
     def take(self, test: str, traces: Sequence[Trace], *, has_failed_teardown: bool) -> int:
@@ -125,7 +127,11 @@ class PassLedger:
 
     def note_result(self, test: str, bits: int | None, *, has_failed: bool) -> None:
         """`bits` is None unless the test has passed, with a whole record."""
-        for passes in self._passes, *(passes for _, passes in self._store.snapshots):
+        for passes in (
+            self._passes,
+            self._standing,
+            *(passes for _, passes in self._store.snapshots),
+        ):
             passes.pop(test, None)
         if bits:
             self._passes[test] = bits
@@ -134,22 +140,28 @@ class PassLedger:
     def save(self) -> None:
         now, store = self._now, self._store
         counts = self._counter.stop() if self._counter else None
-        for path in self._opens if counts is None else counts.keys() | self._opens.keys():
+        for path in now.files if counts is None else counts.keys() | self._opens.keys():
             if path in now.files and (counts is None or counts.get(path) != self._opens[path]):
                 now.read_unseen.update([] if path.endswith(".py") else [path])
-        for digests in now.files, now.others:
-            for path in digests.keys() & store.places.keys():
-                # An edit that is undone later would otherwise be taken for no change.
-                if path in self._used and not self._files.is_untouched(path):
-                    digests[path] = UNKNOWN
-                store.keep_source(path, digests[path])
-        for test in self._opened.keys() & self._passes.keys():
+        for test in self._passes:
             self._passes[test] |= self._added[test]
             for path in self._opened[test] & self._writers.keys():  # It may be a cache on disk.
                 self._passes[test] |= self._writers[path]
-        store.snapshots.append((now, self._passes))
+        self._keep_sources()
+        # Nobody knows which form of these the tests have seen, even if the edit is undone.
+        if edited := [path for path in self._used if not self._files.is_untouched(path)]:
+            store.snapshots.append((now, self._standing))
+            now, self._standing = now._replace(files={**now.files}, others={**now.others}), {}
+            for path in edited:
+                (now.files if path in now.files else now.others)[path] = UNKNOWN
+        store.snapshots.append((now, self._standing | self._passes))
         store.statuses = self._files.to_remember()
         store.save()
+
+    def _keep_sources(self) -> None:
+        for digests in self._now.files, self._now.others:
+            for path in digests.keys() & self._store.places.keys():
+                self._store.keep_source(path, digests[path])
 
     def close(self) -> None:
         if self._counter:

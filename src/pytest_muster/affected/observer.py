@@ -47,9 +47,7 @@ class ProcessObserver:
         self._modules: tuple[int, list[str]] = 0, []
         self._about_file = functools.cache(self._describe_file)
         if early := self.project_modules():
-            lasting = self.inputs.lasting
-            lasting |= {(self.file_of_module(name), marks.LOADED) for name in early}
-            lasting.add((ANY_CHANGE, f"{early[0]} is imported before recording can start"))
+            self.inputs.lasting.add((ANY_CHANGE, f"{early[0]} is imported before recording starts"))
         self._calls = calls.watch(lambda code: self._mark(code) is not None)
 
     def _describe_file(self, name: str) -> tuple[str, tuple[str, Mark] | None]:
@@ -72,6 +70,9 @@ class ProcessObserver:
     def project_modules(self) -> list[str]:
         if self._modules[0] != len(sys.modules):
             self._modules = len(sys.modules), list(filter(self.file_of_module, list(sys.modules)))
+            # An extension module runs no Python code that would show it.
+            files = map(self.file_of_module, self._modules[1])
+            self.inputs.lasting |= {(file, marks.LOADED) for file in files}
         return self._modules[1]
 
     def take(self) -> set[Mark]:
@@ -98,11 +99,13 @@ class ProcessObserver:
         pid, usual, open_file, rename = os.getpid(), os._exit, open, os.rename
         self._is_child = True
         self.inputs.become_a_child()
+        self._calls.take()  # The parent of a fork has these.
 
         def report() -> None:
             with contextlib.suppress(Exception):
                 if os.getpid() == pid:
                     inputs = self.inputs
+                    self.project_modules()
                     found = self.take() | inputs.lasting, dict(inputs.opens), set(inputs.written)
                     with open_file(f"{path}.part", "wb") as file:
                         file.write(marshal.dumps(found))

@@ -58,6 +58,7 @@ class DependencyRecorder:
         self._teardowns: list[tuple[list[str], list[Mark]]] = []
         self._requested: set[str] = set()
         self._globals = Reachable(self._observer.file_of_module)
+        self._conftests: list[object] = []
         self._offspring: offspring.Offspring | None = None
 
     def _gather(self) -> None:
@@ -68,8 +69,8 @@ class DependencyRecorder:
 
     def _globals_have_changed(self) -> bool:
         values: list[object] = []
-        for name in self._observer.project_modules():
-            variables = namespace(sys.modules.get(name)).copy()
+        for module in *map(sys.modules.get, self._observer.project_modules()), *self._conftests:
+            variables = namespace(module).copy()
             variables.pop("__warningregistry__", None)  # Any warning changes it.
             values += variables.values()
         return self._globals.has_changed(values)
@@ -77,6 +78,11 @@ class DependencyRecorder:
     def _share(self, used: set[Mark]) -> None:
         """A later test does not use the process itself, only what may have come from it."""
         self._shared |= {_AFTER_A_PROCESS if mark[0] == ALWAYS else mark for mark in used}
+
+    def pytest_plugin_registered(self, plugin: object) -> None:
+        # Only the latest of the modules that are named `conftest` stays in `sys.modules`.
+        if namespace(plugin).get("__name__") == "conftest":
+            self._conftests.append(plugin)
 
     def end_loading(self, preloaded: Iterable[ImportRecord], folder: str) -> None:
         """Every test depends on all that has happened so far. `folder` is the worker's own."""

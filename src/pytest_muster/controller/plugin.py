@@ -72,7 +72,7 @@ class Controller:
         self._identities = Identities(config)
         self._inert_files = InertFiles()
         self._affected = None
-        if options.affected(config) != "off":
+        if options.affected(config) != "off" and keys.IS_TRIAL not in config.stash:
             from pytest_muster.affected.plugin import AffectedTests
 
             self._affected = AffectedTests(config, settings)
