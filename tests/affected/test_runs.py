@@ -100,6 +100,10 @@ def test_without_a_usable_record_every_test_runs(project):
     stored = suite.root / ".muster/history.sqlite3.affected"
     stored.write_bytes(stored.read_bytes()[:-9])
     project.record()
+    project.record("--muster-history=test_")
+    assert project.run("--muster-history=test_") == {}
+    project.edit("test_a.py", "pass", "assert True")
+    project.record("--muster-history=test_")
     project.record("--muster-history=off")
     assert "every test counts as affected, because the history is off" in project.result.output
     for arguments, message in [

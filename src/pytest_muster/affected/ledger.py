@@ -17,6 +17,7 @@ from pytest_muster.affected.opens import OpenCounter
 from pytest_muster.affected.snapshot import UNKNOWN, Files, Snapshot
 from pytest_muster.affected.store import Passes, PassStore
 
+_OWN_SUFFIXES = ("", "-journal", "-wal", "-shm", ".affected", ".affected-key")
 _FAILED_TEARDOWN = (marks.ALWAYS, "the teardown of one of its fixtures may have failed")
 
 
@@ -29,7 +30,8 @@ class PassLedger:
         self._store = store = PassStore(path)
         self._files = files = Files(store.statuses)
         self._key = snapshot.users_key(path)
-        found = files.scan(root, os.path.realpath(path).removesuffix(".affected"))
+        history = os.path.realpath(path).removesuffix(".affected")
+        found = files.scan(root, {history + suffix for suffix in _OWN_SUFFIXES})
         self.is_too_large = found is None
         others = {path for then, _ in store.snapshots for path in then.others}
         self._now = Snapshot(

@@ -22,7 +22,7 @@ from pytest_muster.history.records import FAILURES
 from pytest_muster.util.text import counted
 
 _FAILED, _AFFECTED, _UNAFFECTED = range(3)
-_REPORTS = ("xmlpath", "htmlpath", "log_file", "report_log", "muster_html", "muster_debug")
+_REPORTS = ("xmlpath", "htmlpath", "log_file", "report_log")
 
 
 class AffectedTests:
@@ -196,6 +196,7 @@ def _needs_of_a_whole_run(config: pytest.Config) -> Iterator[str]:
 def _reports(config: pytest.Config) -> set[str]:
     given = [getattr(config.option, name, None) for name in _REPORTS]
     given += [*(getattr(config.option, "cov_report", None) or {}).values()]
+    given += [*options.read_all(config, "html", str), *options.read_all(config, "debug", str)]
     found = {os.path.realpath(each) for each in given if isinstance(each, str)}
     for descriptor in 1, 2:
         with contextlib.suppress(OSError):

@@ -8,7 +8,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,8 +55,8 @@ class Files:
         settled = self.began - _SETTLED
         return {path: entry for path, entry in self._seen.items() if entry[0][2] < settled}
 
-    def scan(self, root: str, own_files: str) -> dict[str, str] | None:
-        """Returns None if there are too many. Paths that start with `own_files` are left out."""
+    def scan(self, root: str, own_files: Container[str]) -> dict[str, str] | None:
+        """Returns None if there are too many. `own_files` are left out."""
         found: dict[str, str] = {}
         waiting = [root]
         while waiting:
@@ -73,7 +73,7 @@ class Files:
                 found[folder + os.sep] = "an empty folder"
             has_data = False
             for name, entry in entries.items():
-                if name in _TOOL_FOLDERS or entry.path.startswith(own_files):
+                if name in _TOOL_FOLDERS or entry.path in own_files:
                     continue
                 if entry.is_dir(follow_symlinks=False):
                     waiting.append(entry.path)
