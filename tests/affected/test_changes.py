@@ -200,14 +200,16 @@ def test_a_teardown_and_a_cache_on_disk(project):
         assert project.result.code == 1
 
 
-def test_a_pool_that_serves_later_tests(project):
+@pytest.mark.parametrize("at_import", [False, True])
+def test_a_pool_that_serves_later_tests(project, at_import):
     project.suite.write(
         lib=LIBRARY,
-        test_a="""
+        test_a=f"""
         import lib, multiprocessing
+        early = {at_import} and multiprocessing.get_context("spawn").Pool(1)
         @pytest.fixture(scope="module")
         def pool():
-            with multiprocessing.get_context("fork").Pool(1) as pool:
+            with early or multiprocessing.get_context("fork").Pool(1) as pool:
                 yield pool
         def test_first(pool): pass
         def test_second(pool): assert pool.apply(lib.for_pool) == 10

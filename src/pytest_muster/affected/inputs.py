@@ -114,6 +114,7 @@ class Inputs:
         while frame and not self.project_file(frame.f_code.co_filename):
             module = str(frame.f_globals.get("__name__"))
             is_import = frame.f_code.co_name == "<module>" and not module.endswith("__main__")
+            is_import &= code.is_installed(frame.f_code.co_filename)
             is_musters = module.startswith(_STARTERS_OF_WORKERS) and self.is_loading
             if is_import or is_musters or module in ("platform", "ctypes.util"):
                 return

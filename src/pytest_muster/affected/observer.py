@@ -85,7 +85,7 @@ class ProcessObserver:
         self._has_compiled |= _COMPILES in found
         if self._has_compiled and not found.isdisjoint([_COMPILES, _RUNS_COMPILED]):
             found |= {_COMPILED, (marks.ALL_VARIABLES, marks.BY_LIBRARY)}
-        if self._is_child and _PROCESS in found:
+        if _PROCESS in found and (self._is_child or self.inputs.is_loading):
             found.add(STARTS_A_PROCESS)
         if isinstance(self._calls, calls.Profilers):
             # torch has threads of its own for GPUs, and a child may import `threading` anew.

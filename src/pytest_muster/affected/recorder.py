@@ -88,7 +88,7 @@ class DependencyRecorder:
         """Every test depends on all that has happened so far. `folder` is the worker's own."""
         self._process = os.urandom(8).hex()
         self._gather()
-        self._share(self._own)
+        self._share(self._own | ({STARTS_A_PROCESS} if offspring.are_at_work() else set()))
         for record in preloaded:
             self._shared |= {(f"${name}", marks.BY_LIBRARY) for name in record.variables_read}
             files = map(self._inputs.project_file, map(os.path.abspath, record.files_read))
