@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 from itertools import compress
 from time import process_time
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, GenericAlias, ModuleType, UnionType
 
 from pytest_muster.compat.cpython import namespace
 
@@ -23,7 +23,7 @@ _MACHINERY = frozenset({
     "_abc", "_frozen_importlib", "_frozen_importlib_external", "_io", "_pytest", "logging", "os",
     "pathlib", "pluggy", "pytest", "pytest_muster", "re", "typing",
 })  # fmt: skip
-_LEAVES = (ModuleType, CodeType, FrameType)
+_LEAVES = (ModuleType, CodeType, FrameType, GenericAlias, UnionType)
 _HAS_REFERENCES = 1 << 14  # Py_TPFLAGS_HAVE_GC
 
 
@@ -74,20 +74,27 @@ class Reachable:
                     is_open = kinds[key] = _is_open(kind)
                 if is_open and (key := address(each)) not in seen:
                     seen.add(key)
-                    followed[place] = self._is_followed(each)
+                    followed[place] = self._is_followed(each, seen)
             levels.append((_addresses(found), bytes(followed)))
             found = tuple(gc.get_referents(*compress(found, followed)))
         return levels
 
-    def _is_followed(self, value: object) -> bool:
-        if issubclass(type(value), type):
-            return bool(self._is_project(_module_of(value)))
-        if type(value) is not FunctionType or value.__closure__:  # It may be a decorator's cache.
+    def _may_change(self, value: object) -> bool:
+        is_class = issubclass(type(value), type)
+        return bool(self._is_project(_module_of(value))) if is_class else _is_open(type(value))
+
+    def _is_followed(self, value: object, seen: set[int]) -> bool:
+        if type(value) is tuple or type(value) is frozenset:  # Only their members can change.
+            members = (each for each in value if object.__hash__(each) not in seen)
+            return any(map(self._may_change, members))
+        if type(value) is not FunctionType:
+            return not issubclass(type(value), type) or self._may_change(value)
+        if value.__code__.co_freevars not in ((), ("__class__",)):  # It may be a decorator's cache.
             return True
         if not self._is_project(str(value.__module__)):
             return False
         defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-        if vars(value) or any(type(each).__flags__ & _HAS_REFERENCES for each in defaults):
+        if vars(value) or any(map(self._may_change, defaults)):
             return True
         self._attributes.append(
             vars(value)
