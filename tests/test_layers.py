@@ -16,6 +16,7 @@ LAYERS = (
     "config",
     "markers startup",
     "children",
+    "affected",
     "protocol selection metrics hygiene",
     "worker reports",
     "node",

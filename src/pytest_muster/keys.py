@@ -51,6 +51,9 @@ METRICS = "muster_metrics"
 # Under `muster test`, the `ServedRun` waits in the list until the first config takes it.
 SERVED_RUN = pytest.StashKey[Any]()
 unclaimed: list[Any] = []
+# Under `--muster-affected`: the recorder of a process that runs tests, and each item's turn.
+RECORDER = pytest.StashKey[Any]()
+TIER = pytest.StashKey[int]()
 
 
 def is_unstable(item: pytest.Item) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Generator, Mapping, Sequence
 
 import pytest
 
-from pytest_muster import keys
+from pytest_muster import keys, options
 from pytest_muster.compat import xdist
 from pytest_muster.compat.plugin_objects import PluginObjects
 from pytest_muster.config.evidence import evidence_of
@@ -72,6 +72,12 @@ class Controller:
         self._objects = PluginObjects(config)
         self._identities = Identities(config)
         self._inert_files = InertFiles()
+        self._affected = None
+        if options.affected(config) != "off" and keys.IS_TRIAL not in config.stash:
+            from pytest_muster.affected.plugin import AffectedTests
+
+            self._affected = AffectedTests(config, settings)
+            config.pluginmanager.register(self._affected)
         self._load = SuiteLoad(config, settings, self._say)
         self._policy = policy = self._load.policy
         self._cluster = None
@@ -91,6 +97,8 @@ class Controller:
             policy.libraries.stop_watching()
             policy.libraries.log = None
         config.pluginmanager.register(self._inert_files)
+        if self._affected:
+            self._affected.before_loading()
 
     def _say(self, text: str) -> None:
         if self._terminal:
@@ -181,6 +189,9 @@ class Controller:
             plan, policy, self._history, terminal, Publisher(config), contention, children
         )
         results.holds_gpu_memory = bool(held)
+        if affected := self._affected:
+            results.affected = affected
+            affected.before_testing()
         self._tally = results.tally
         specs = SpecBuilder(transport, plan, policy, self._identities, suite, children.settings)
         dispatcher = Dispatcher(
