@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -92,6 +93,7 @@ def declare(parser: pytest.Parser) -> None:
     for name, text in _SWITCHES.items():
         group.addoption(_flag(name), action="store_true", help=text)
         parser.addini(_key(name), text, type="bool", default=False)
+    group.addoption(_flag("watched"), action="store_true", help=argparse.SUPPRESS)
     for name, (metavar, text) in _SINGLE.items():
         group.addoption(_flag(name), metavar=metavar, help=text)
         parser.addini(_key(name), text, default="")
@@ -134,7 +136,13 @@ def wants_controller(config: pytest.Config) -> bool:
 
 
 def affected(config: pytest.Config) -> str:
-    return read(config, "affected", one_of("off", "first", "only"), "off")
+    default = "first" if is_watched(config) else "off"
+    return read(config, "affected", one_of("off", "first", "only"), default)
+
+
+def is_watched(config: pytest.Config) -> bool:
+    """Whether `muster watch` has started this run."""
+    return bool(on_command_line(config, "watched"))
 
 
 def runs_tests(given: object) -> bool:

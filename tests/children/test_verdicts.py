@@ -1,6 +1,7 @@
 """Warm children cause no failure, clear none, and say how they started."""
 
 import json
+import re
 
 import pytest
 
@@ -169,6 +170,7 @@ def test_a_hang_and_a_crash_show_each_childs_stack_and_output(suite):
     hang, crash = (result.text(name) for name in ("test_hangs", "test_crashes"))
     assert (hang.count("--- child process") >= 2, "in wait_here" in hang) == (True, True)
     assert "before the wait" in hang
+    assert re.search(r"^child process \d+ was at test_it.py:\d+$", result.output, re.MULTILINE)
     assert "Segmentation fault" in crash
     assert "in segfault_here" in crash
 

@@ -184,6 +184,7 @@ def ranks(page, suite):
         "test_by_name", "test_own_back_end",
     )  # fmt: skip
     assert_shows(page.take("out of step"), result.output)
+    assert re.search(r"out of step\nat test_\w+.py:\d+\nrerun: .*::test_hang", result.output)
 
 
 @for_page("resources.md")

@@ -1,6 +1,7 @@
 """How a failure reads in the terminal, and that its command reruns it."""
 
 import re
+import shlex
 import subprocess
 
 import pytest
@@ -77,6 +78,53 @@ def test_the_command_reruns_just_that_test_from_a_shell(suite):
     suite.forget_notes()
     again = subprocess.run(["bash", "-c", command], cwd=suite.root, env=suite.env, timeout=180)
     assert (again.returncode, suite.notes()) == (1, [("it's $HOME::a b", "a b")])
+
+
+def test_the_command_reruns_one_size_that_a_hook_or_a_parameter_has_given(suite):
+    suite.write(
+        conftest="""
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                if "hook" in item.name:
+                    item.add_marker(pytest.mark.ranks(1, 2, backend="env"))
+        """,
+        test_it="""
+        def check(name):
+            note(name, os.environ["WORLD_SIZE"])
+            assert os.environ["WORLD_SIZE"] == "2"
+
+        def test_hook(): check("hook")
+
+        SIZED = pytest.param("a b", marks=pytest.mark.ranks(1, 2, backend="env"))
+        @pytest.mark.parametrize("word", [SIZED])
+        def test_parameter(word): check("parameter")
+        """,
+    )
+    commands = re.findall(r"^rerun: (.*)", suite.run("--muster-prefix=cpu").output, re.MULTILINE)
+    suite.forget_notes()
+    for command in commands:
+        again = suite.run(*shlex.split(command.partition(" --muster ")[2]))
+        assert re.findall(r"^rerun: .*", again.output, re.MULTILINE)[0].count("--deselect") == 1
+    assert sorted(suite.notes()) == [("hook", "1"), ("parameter", "1")]
+
+
+def test_later_failures_take_a_line_each(suite):
+    suite.write(
+        test_it="""
+        @pytest.fixture
+        def fails_last():
+            yield
+            raise OSError("in teardown")
+
+        @pytest.mark.ranks(2, backend="env")
+        def test_it(fails_last): assert os.environ["RANK"] == "0"
+        """
+    )
+    shown = failures(suite.run().output)["test_it"]
+    assert shown[0].startswith("rank 1 of 2 failed first")
+    own = shown.index("Then, in teardown: OSError: in teardown")
+    assert shown[own + 1] == "failure of rank 0: test_it.py:7: OSError: in teardown"
+    assert not any(re.match("E +OSError", line) for line in shown)
 
 
 @pytest.mark.parametrize(("style", "commands"), [("native", 1), ("line", 0), ("no", 0)])

@@ -1,12 +1,16 @@
 """Debuggers in workers and ranks, used through a real pseudo-terminal or a pipe."""
 
+import contextlib
 import os
 import signal
+import sqlite3
 import subprocess
+import xml.etree.ElementTree as ET
 
 import pytest
 
-from support.terminal import CTRL_C, CTRL_D, NOT_IN_CI, UP, PseudoTerminal
+from support.suite import wait_until
+from support.terminal import CTRL_C, CTRL_D, CTRL_Z, NOT_IN_CI, UP, PseudoTerminal
 
 MUSTER = ("--muster", "--muster-workers=2")
 BACKEND = """
@@ -151,6 +155,27 @@ def test_each_way_out_restores_the_terminal(suite, keys, code, words):
         assert terminal.exit_code() == code
         assert terminal.is_restored
     assert suite.notes() == []
+
+
+def test_ctrl_z_restores_the_terminal_and_the_history_leaves_out_the_prompt(suite):
+    suite.write(test_it=ONE_BREAKPOINT)
+    shell = ["sh", "-c", 'set -m; "$@"; echo suspended; read line; fg', "sh"]
+    command = [*shell, *suite.command(*MUSTER, "--junitxml=out.xml")]
+    with PseudoTerminal(command, suite.root, suite.env | NOT_IN_CI) as terminal:
+        terminal.expect(r"\(Pdb\) ")
+        terminal.send(CTRL_Z)
+        terminal.expect("suspended")
+        assert terminal.is_restored
+        terminal.send("\n")
+        assert wait_until(lambda: not terminal.is_restored)
+        terminal.send("!time.sleep(0.5); 6 * 7000\r")
+        terminal.expect("42000")
+        type_at_prompt(terminal, "continue\r")
+        assert terminal.exit_code() == 0
+        assert terminal.is_restored
+    with contextlib.closing(sqlite3.connect(suite.root / ".muster/history.sqlite3")) as history:
+        ((recorded,),) = history.execute("SELECT duration FROM attempts")
+    assert recorded < float(ET.parse(suite.root / "out.xml").find(".//testcase").get("time")) - 0.2
 
 
 def test_piped_commands_are_shared_out_and_quit_keeps_the_failure(suite, start):

@@ -36,6 +36,14 @@ def rename_remembered_failures(config: pytest.Config, rename: Callable[[str], st
         plugin.cached_info.last_failed = _same_kind(old, rename(str(old)))
 
 
+def forget_new_failures(config: pytest.Config, tests: dict[str, str]) -> None:
+    """Have --last-failed keep its earlier view of `tests`, which maps reported ids to bare ones."""
+    if plugin := config.pluginmanager.get_plugin("lfplugin"):
+        earlier = config.cache.get("cache/lastfailed", {})
+        new = {reported for reported, bare in tests.items() if bare not in earlier}
+        plugin.lastfailed = {k: v for k, v in plugin.lastfailed.items() if str(k) not in new}
+
+
 def expression_filter(flag: str, text: str) -> Callable[[pytest.Item], bool]:
     """Returns pytest's filter for `-k TEXT` or `-m TEXT`, or raises ValueError."""
     try:

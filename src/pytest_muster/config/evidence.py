@@ -24,7 +24,8 @@ _NEUTRAL = re.compile(
     r"|showlocals|showcapture|fulltrace|color|code_highlight|disable_warnings|durations(_min)?"
     r"|xmlpath|junitprefix|log_file|basetemp|rootdir|cov_report|htmlpath|numprocesses|tx|dist"
     r"|maxprocesses|testrunuid|randomly_seed|random_order_seed|muster(_(resume|workers|history"
-    r"|html|debug|prefix|shard|durations|waives|list|enable|ray|ray_wait|retries|timeout|affected))?"
+    r"|html|debug|prefix|shard|durations|waives|list|enable|ray|ray_wait|retries|timeout|affected"
+    r"|watched))?"
 )
 
 

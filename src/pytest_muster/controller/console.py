@@ -12,6 +12,7 @@ import signal
 import sys
 import termios
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -35,6 +36,7 @@ class Console:
         self._keyboard = keyboard
         self._screen = 1
         self._undo = contextlib.ExitStack()
+        self._usual_settings: list[Any] = []
         self._raw_settings: list[Any] = []
         self._unread = b""
         self._has_ended = self._is_interrupted = self._is_mid_line = False
@@ -42,11 +44,8 @@ class Console:
 
     def open(self) -> None:
         self._unanswered, self._is_interrupted = 0, False
-        if threading.current_thread() is threading.main_thread():
-            for number in _ENDING_SIGNALS:
-                if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                    earlier = signal.signal(number, self._signalled)
-                    self._undo.callback(signal.signal, number, earlier)
+        for number in _ENDING_SIGNALS:
+            self._handle(number, self._signalled)
         _flush()
         self._hold_back(2)
         self._screen = self._hold_back(1)
@@ -54,7 +53,9 @@ class Console:
         self._undo.callback(_flush)
         if self.passes_keys:
             with contextlib.suppress(termios.error):  # The terminal has hung up.
-                self._undo.callback(self._set, termios.tcgetattr(self._keyboard))
+                self._usual_settings = termios.tcgetattr(self._keyboard)
+                self._undo.callback(self._set, self._usual_settings)
+                self._handle(signal.SIGTSTP, self._suspend)
                 self._make_raw()
 
     def close(self) -> None:
@@ -149,6 +150,18 @@ class Console:
 
         self._undo.callback(release)
         return real
+
+    def _handle(self, number: int, handler: Callable[[int, FrameType | None], None]) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(number) not in (None, signal.SIG_IGN):
+            self._undo.callback(signal.signal, number, signal.signal(number, handler))
+
+    def _suspend(self, number: int, frame: FrameType | None) -> None:
+        """Not every shell restores the terminal when a job stops."""
+        self._set(self._usual_settings)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        signal.signal(number, self._suspend)
 
     def _signalled(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self.passes_keys and self._unanswered < _MOST_UNANSWERED:

@@ -14,7 +14,7 @@ from xml.etree.ElementTree import Element
 
 import pytest
 
-from pytest_muster import keys
+from pytest_muster import keys, options
 from pytest_muster.compat import benchmarks, plugins, pytest_internals, reruns, xdist
 from pytest_muster.compat.pytest_collection import add_suite_properties
 from pytest_muster.controller import failures
@@ -328,6 +328,11 @@ class Results:
         )
         return attempt
 
+    @property
+    def cancelled(self) -> list[str]:
+        """Under `muster watch`, a test that was cut short is no failure for the next run."""
+        return self.cut_short if options.is_watched(self.publisher.config) else []
+
     def _record(
         self, number: int, attempt: Attempt, reports: Reports, *, was_cut_short: bool = False
     ) -> None:
@@ -385,7 +390,9 @@ class Results:
             (self.tally.flaky if flaky else cleared).append(name)
             self.contention.note_verdict(attempt, was_contention=not flaky)
         if self.affected:
-            self.affected.note_verdict(self.plan.ids[number], attempt.outcome, is_flaky=flaky)
+            # A cancelled test loses its last pass, as a skipped one does, but has not failed.
+            outcome = "skipped" if attempt.test in self.cancelled else attempt.outcome
+            self.affected.note_verdict(self.plan.ids[number], outcome, is_flaky=flaky)
         self.awaited.discard(number)
         self.tally.failed += attempt.outcome in FAILURES
         if number in self.plan.depended_on:

@@ -10,6 +10,8 @@ from types import FrameType
 
 import pytest
 
+from pytest_muster.compat.pytest_collection import forget_new_failures
+from pytest_muster.config.ids import bare_id
 from pytest_muster.controller.dispatcher import Dispatcher
 from pytest_muster.controller.in_process import InProcess
 from pytest_muster.controller.results import Results
@@ -48,6 +50,8 @@ class TestLoop:
         finally:
             results.terminal.clear()
             results.history.flush(results.cut_short)
+        if results.cancelled:
+            self._forget_cancelled()
         self.is_complete = not (results.awaited or results.cut_short)
         stop = dispatcher.stop_request
         if dispatcher.nodes.unplaceable and not (stop or session.shouldfail):
@@ -67,6 +71,11 @@ class TestLoop:
             raise session.Failed(session.shouldfail)
         if session.shouldstop or results.tally.not_run:
             raise session.Interrupted(session.shouldstop or "some tests did not run")
+
+    def _forget_cancelled(self) -> None:
+        plan, cancelled = self._results.plan, set(self._results.cancelled)
+        items = [item for n, item in enumerate(plan.items) if plan.ids[n] in cancelled]
+        forget_new_failures(self._session.config, {item.nodeid: bare_id(item) for item in items})
 
     def _run_in_workers(self) -> str | None:
         """Returns why the remaining tests have to run in this process, if they have."""

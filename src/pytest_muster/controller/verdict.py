@@ -16,6 +16,7 @@ from pytest_muster.controller.running_test import Interruption, RunningTest
 from pytest_muster.history import records
 from pytest_muster.history.records import Attempt, Cause, Outcome
 from pytest_muster.machine.room import GPU, RAM
+from pytest_muster.util.clock import monotonic
 
 
 class Verdict(NamedTuple):
@@ -105,6 +106,9 @@ def attempt_of(test_id: str, verdict: Verdict, test: RunningTest | None) -> Atte
         attempt.message, attempt.details = _message_and_details(decisive)
     if decisive.failed:
         attempt.output = _output(reports, test)
+    if test and test.was_debugged:  # `started` has been moved on by the time spent at prompts.
+        attempt.duration = min(attempt.duration, max(0, monotonic() - test.started))
+        attempt.setup_duration = min(attempt.setup_duration, attempt.duration)
     if test:
         attempt.worker, attempt.ranks = test.worker, len(test.ranks)
         attempt.memory, gpu_memory = test.peaks()

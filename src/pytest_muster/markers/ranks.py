@@ -6,6 +6,7 @@ import contextlib
 
 import pytest
 
+from pytest_muster import keys
 from pytest_muster.compat import pytest_collection
 from pytest_muster.frameworks.backends.base import MOST_RANKS
 from pytest_muster.markers.parsing import Marker, MarkerAliases
@@ -51,6 +52,10 @@ def multiply_marked_late(aliases: MarkerAliases, items: list[pytest.Item]) -> No
         may_vary = isinstance(item, pytest.Function) and not hasattr(item, "world_size")
         if may_vary and not has_size and (found := _several_sizes(aliases, item)):
             variants[item] = pytest_collection.at_sizes(item, found)
+    for item, made in variants.items():
+        for variant in made:
+            others = [each.nodeid for each in made if each is not variant]
+            variant.stash[keys.SIZED_LATE] = item.nodeid, others
     if variants:
         items[0].config.pluginmanager.register(pytest_collection.FailedVariants(variants))
         items[:] = [variant for item in items for variant in variants.get(item, [item])]

@@ -22,6 +22,7 @@ from pytest_muster.util.text import counted, one_line
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 _CHILD = re.compile(r"^--- (child process \d+) ---\n((?:(?!--- ).*\n?)*)", re.MULTILINE)
 _OTHER_RANKS_OUTPUT = re.compile(r"Captured .* \(rank \d+\)")
+_TEARDOWN = "Then, in teardown"
 _LONGEST_GIST = 200
 
 
@@ -70,6 +71,8 @@ class FailureView:
         write(shown)
         if asides:
             tw.sep("-", "in brief; -v shows all")
+        # The teardown is that of the rank shown above, so it must not follow another rank's line.
+        asides.sort(key=lambda each: each.title != _TEARDOWN)
         for aside in asides:
             tw.line(one_line(f"{aside.title}: {self._gist(aside)[:_LONGEST_GIST]}"))
 
@@ -110,4 +113,4 @@ class FailureView:
 
 
 def _is_aside(title: str) -> bool:
-    return title == "Then, in teardown" or bool(_OTHER_RANKS_OUTPUT.fullmatch(title))
+    return title == _TEARDOWN or bool(_OTHER_RANKS_OUTPUT.fullmatch(title))

@@ -21,7 +21,7 @@ from pytest_muster.util.files import PROJECT_FILES
 
 # These could leave the test out, or would replace the whole run's reports with those of one test.
 _DROPPED_SWITCH = re.compile(
-    r"--(|muster|muster-resume|lf|last-failed|sw|stepwise|(sw|stepwise)-(skip|reset)|cache-clear)"
+    r"--(|muster(-resume|-watched)?|lf|last-failed|(sw|stepwise)(-skip|-reset)?|cache-clear)"
 )
 _DROPPED_OPTION = re.compile(
     r"--(muster-(shard|durations|list|condition|affected|html|debug)|junit-?xml|html|report-log"
@@ -66,8 +66,12 @@ class RerunCommands:
     def for_test(self, item: pytest.Item) -> str:
         file = os.path.relpath(item.path, self._config.invocation_params.dir)
         file = f"./{file}" if file.startswith(("-", "@")) else file
-        test = "::".join([file, *bare_id(item).split("::", 1)[1:]])
-        return shlex.join([*self._program, test, *self._same_root(item.path), *self._options])
+        # pytest looks for a named test before it has been given sizes that come from a hook.
+        name, other_sizes = item.stash.get(keys.SIZED_LATE, (bare_id(item), []))
+        test = ["::".join([file, *name.split("::", 1)[1:]])]
+        left_out = (f"--deselect={each}" for each in other_sizes)
+        test += [word for word in left_out if word not in self._options]
+        return shlex.join([*self._program, *test, *self._same_root(item.path), *self._options])
 
     def _same_root(self, file: Path) -> list[str]:
         """pytest takes the settings that are nearest to a named test, which may be other ones."""

@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_muster.tools.watch import folders
+from pytest_muster.tools.watch import folders, interrupts
 from pytest_muster.util.clock import monotonic
 from pytest_muster.util.files import PROJECT_FILES
 
@@ -104,7 +104,8 @@ class Changes:
             self._folders = found
             try:
                 self._events = _events_in(found)
-                self._note(next(self._events))  # The watches are set only now.
+                with interrupts.held():  # The watches and the library's thread start only now.
+                    self._note(next(self._events))
                 failure = None
             except (OSError, RuntimeError) as error:
                 failure = error

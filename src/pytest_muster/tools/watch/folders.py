@@ -50,6 +50,11 @@ def reports_named_in(arguments: Sequence[str]) -> set[Path]:
     }
 
 
+def own_output() -> set[Path]:
+    """Returns the files that this process's output is redirected to, where the system tells."""
+    return {Path(os.path.realpath(f"/proc/self/fd/{descriptor}")) for descriptor in (1, 2)}
+
+
 def is_ignored(path: Path) -> bool:
     """Judges by the name alone."""
     pattern = _IGNORED_FOLDER if os.path.isdir(path) else _IGNORED_FILE

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_muster.tools.watch import folders
+from pytest_muster.tools.watch import folders, interrupts
 from pytest_muster.tools.watch.changes import Changes
 from pytest_muster.tools.watch.keyboard import Keyboard
 from pytest_muster.tools.watch.run import WatchedRun
@@ -17,6 +16,7 @@ from pytest_muster.util.clock import monotonic
 from pytest_muster.util.text import first_few, one_line
 
 _TICK = 0.02
+_TICKS_AFTER_PROMPT = 25  # The terminal is let go for a moment between two prompts, and by Ctrl-Z.
 _AFFECTED_FIRST = "--muster-affected=first"
 _ADDED_BY_KEY = {"a": [_AFFECTED_FIRST], "f": [_AFFECTED_FIRST, "--lf"], "\n": [], "\r": []}
 _QUIT = ("q", "\x04")
@@ -28,7 +28,8 @@ class Watch:
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._arguments = list(arguments)
-        self._changes = Changes(folders.roots_for(arguments), folders.reports_named_in(arguments))
+        reports = folders.reports_named_in(arguments) | folders.own_output()
+        self._changes = Changes(folders.roots_for(arguments), reports)
         self._triggers = Triggers()
         self._keyboard = Keyboard()
         self._run: WatchedRun | None = None
@@ -57,15 +58,15 @@ class Watch:
         # The last value of an option wins, and no option may follow `--`.
         given, triggers = self._arguments, self._triggers
         end = given.index("--") if "--" in given else len(given)
-        usual = [] if "--muster-affected" in os.getenv("PYTEST_ADDOPTS", "") else [_AFFECTED_FIRST]
         due: list[Path] = []
         self._keyboard.release()
-        self._run = run = WatchedRun([*usual, *given[:end], *added, *given[end:]])
-        with contextlib.closing(run):
-            while (goes_on := run.follow(_TICK)) and self._exit_code is None:
-                due += triggers.during_run(self._changes.take())
-                if due and not self._keyboard.is_at_prompt:
-                    break
+        self._run = run = WatchedRun(["--muster-watched", *given[:end], *added, *given[end:]])
+        with interrupts.held():
+            try:
+                goes_on = self._follow(run, due)
+            finally:
+                run.close(is_at_prompt=self._keyboard.is_at_prompt)
+            self._take_interrupt()
         self._run = None
         self._keyboard.release()
         triggers.during_run(self._changes.take_all())
@@ -77,6 +78,21 @@ class Watch:
         if own and not due:
             _say(f"no new run for what the tests seem to write: {_names(own)}")
         return due
+
+    def _follow(self, run: WatchedRun, due: list[Path]) -> bool:
+        """Add to `due` the saves that call for cancelling the run. Returns whether it goes on."""
+        patience = 0
+        while run.follow(_TICK):
+            self._take_interrupt()
+            due += self._triggers.during_run(self._changes.take())
+            patience = _TICKS_AFTER_PROMPT if self._keyboard.is_at_prompt else patience - 1
+            if self._exit_code is not None or (due and patience <= 0):
+                return True
+        return False
+
+    def _take_interrupt(self) -> None:
+        if interrupts.take(counts_ctrl_c=not self._keyboard.exists):
+            self._exit_code = 128 + signal.SIGINT
 
     def _wait(self) -> tuple[list[Path], list[str]]:
         """Returns the files that have changed, or the arguments that a key adds."""
@@ -99,7 +115,9 @@ class Watch:
             self._exit_code = 128 + number
 
     def _suspend(self, number: int, frame: object) -> None:
-        if not self._run:
+        if self._run:
+            self._run.wait_until_stopped()
+        else:
             self._keyboard.release()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)

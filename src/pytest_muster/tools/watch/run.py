@@ -10,10 +10,12 @@ import signal
 import subprocess
 import sys
 import termios
+import time
 import tty
 from collections.abc import Sequence
 
 from pytest_muster.processes import tree
+from pytest_muster.tools.watch import interrupts
 from pytest_muster.util.clock import monotonic
 
 # As with the `muster` script, the current folder must not be importable.
@@ -21,8 +23,7 @@ _MUSTER = (
     "import sys; sys.path[0] or sys.path.pop(0); sys.path.insert(0, sys.argv.pop(1)); "
     "from pytest_muster.cli.main import main; sys.exit(main())"
 )
-# The first lets fixtures be torn down. At the second, the run kills its workers.
-_STEPS = ((signal.SIGINT, 3.0), (signal.SIGINT, 2.0), (signal.SIGKILL, 10.0))
+_TO_TEAR_DOWN, _TO_KILL_WORKERS, _TO_DIE, _TO_STOP = 3.0, 2.0, 10.0, 2.0  # in seconds
 
 
 class WatchedRun:
@@ -71,10 +72,26 @@ class WatchedRun:
             sys.stdout.flush()
         return bool(data)
 
-    def close(self) -> None:
+    def wait_until_stopped(self) -> None:
+        """Wait until Ctrl-Z has stopped the run, which may first have a terminal to restore."""
+        deadline, states = monotonic() + _TO_STOP, os.WSTOPPED | os.WEXITED
+        with contextlib.suppress(ChildProcessError, AttributeError):  # macOS may lack `waitid`.
+            while monotonic() < deadline:
+                if os.waitid(os.P_PID, self._process.pid, states | os.WNOHANG | os.WNOWAIT):
+                    return
+                time.sleep(0.01)
+
+    def close(self, *, is_at_prompt: bool) -> None:
         """Cancel the run if it goes on. What it says about being interrupted is not shown."""
         self._is_muted = True
-        for number, seconds in _STEPS:
+        # Only SIGINT lets pytest's own process clean up, but a debugger would take it for itself.
+        first = signal.SIGTERM if is_at_prompt or interrupts.is_ignored() else signal.SIGINT
+        steps = (
+            (first, _TO_TEAR_DOWN),
+            (signal.SIGTERM, _TO_KILL_WORKERS),
+            (signal.SIGKILL, _TO_DIE),
+        )
+        for number, seconds in steps:
             self._process.send_signal(number)
             if not self.follow(seconds):
                 break
