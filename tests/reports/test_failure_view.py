@@ -117,7 +117,12 @@ def test_later_failures_take_a_line_each(suite):
             raise OSError("in teardown")
 
         @pytest.mark.ranks(2, backend="env")
-        def test_it(fails_last): assert os.environ["RANK"] == "0"
+        def test_it(fails_last):
+            if os.environ["RANK"] == "1":
+                # Rank 0 would be stopped if it had not reached its teardown.
+                wait_for("done"), time.sleep(0.5)
+                raise ValueError
+            touch("done")
         """
     )
     shown = failures(suite.run().output)["test_it"]

@@ -166,6 +166,10 @@ def test_ctrl_z_restores_the_terminal_and_the_history_leaves_out_the_prompt(suit
         terminal.send(CTRL_Z)
         terminal.expect("suspended")
         assert terminal.is_restored
+        # The worker is paused as well as pytest.
+        assert wait_until(
+            lambda: [each.status() for each in suite.processes()].count("stopped") > 1
+        )
         terminal.send("\n")
         assert wait_until(lambda: not terminal.is_restored)
         terminal.send("!time.sleep(0.5); 6 * 7000\r")

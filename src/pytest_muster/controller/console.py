@@ -38,6 +38,7 @@ class Console:
         self._undo = contextlib.ExitStack()
         self._usual_settings: list[Any] = []
         self._raw_settings: list[Any] = []
+        self._pause: Any = None  # The usual handler of Ctrl-Z also stops the workers and the clock.
         self._unread = b""
         self._has_ended = self._is_interrupted = self._is_mid_line = False
         self._unanswered = 0
@@ -55,6 +56,7 @@ class Console:
             with contextlib.suppress(termios.error):  # The terminal has hung up.
                 self._usual_settings = termios.tcgetattr(self._keyboard)
                 self._undo.callback(self._set, self._usual_settings)
+                self._pause = signal.getsignal(signal.SIGTSTP)
                 self._handle(signal.SIGTSTP, self._suspend)
                 self._make_raw()
 
@@ -159,7 +161,7 @@ class Console:
     def _suspend(self, number: int, frame: FrameType | None) -> None:
         """Not every shell restores the terminal when a job stops."""
         self._set(self._usual_settings)
-        signal.signal(number, signal.SIG_DFL)
+        signal.signal(number, self._pause)
         signal.raise_signal(number)
         signal.signal(number, self._suspend)
 
