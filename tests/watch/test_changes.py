@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_muster.tools.watch.changes import CannotWatchError, Change, Changes
+from pytest_muster.tools.watch.changes import CannotWatchError, FileChange, FileChanges
 from pytest_muster.tools.watch.folders import folders_below
 from pytest_muster.tools.watch.triggers import Triggers
 from support.suite import wait_until
@@ -29,7 +29,7 @@ def test_environments_caches_and_what_git_ignores_are_not_watched(tmp_path):
 
 def test_an_editors_save_a_new_folder_and_a_checkout_are_one_change_each(tmp_path):
     pytest.importorskip("watchfiles")
-    source, changes = write(tmp_path / "a.py", "1"), Changes([tmp_path], set())
+    source, changes = write(tmp_path / "a.py", "1"), FileChanges([tmp_path], set())
 
     def next_change():
         found = []
@@ -62,19 +62,19 @@ def test_a_missing_library_and_the_inotify_limit_are_explained(tmp_path, monkeyp
     for library, hint in (None, "pip install"), (SimpleNamespace(watch=watch), "max_user_watches"):
         monkeypatch.setitem(sys.modules, "watchfiles", library)
         with pytest.raises(CannotWatchError, match=hint):
-            Changes([tmp_path], set())
+            FileChanges([tmp_path], set())
 
 
 @pytest.mark.parametrize(
     ("written", "runs"),
     [
-        (lambda run: Change(Path("out.txt"), is_new=run == 1), 1),
-        (lambda run: Change(Path(f"out-{run}.txt"), is_new=True), 1),
-        (lambda run: Change(Path("_version.py"), has_same_text=True), 1),
-        (lambda run: Change(Path("older.txt")), 2),
-        (lambda run: Change(Path("made.py"), is_new=run == 1), 2),
-        (lambda run: Change(Path(f"made_{run}.py"), is_new=True), 3),
-        (lambda run: Change(Path("older.py")), 4),
+        (lambda run: FileChange(Path("out.txt"), is_new=run == 1), 1),
+        (lambda run: FileChange(Path(f"out-{run}.txt"), is_new=True), 1),
+        (lambda run: FileChange(Path("_version.py"), has_same_text=True), 1),
+        (lambda run: FileChange(Path("older.txt")), 2),
+        (lambda run: FileChange(Path("made.py"), is_new=run == 1), 2),
+        (lambda run: FileChange(Path(f"made_{run}.py"), is_new=True), 3),
+        (lambda run: FileChange(Path("older.py")), 4),
     ],
 )
 def test_what_every_run_writes_never_makes_a_loop(written, runs):

@@ -28,7 +28,7 @@ class CannotWatchError(Exception):
     """The text says why, and what to do about it."""
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     path: Path
     is_new: bool = False
     has_same_text: bool = False  # This is known only of source files.
@@ -43,7 +43,7 @@ def is_source(path: Path) -> bool:
     return path.suffix == ".py" or path.name in PROJECT_FILES
 
 
-class Changes:
+class FileChanges:
     """Owns the watches, and the last known state of each file.
 
     An event only says where to look, so a file that came and went is no change.
@@ -63,7 +63,7 @@ class Changes:
         if self._events:
             self._events.close()
 
-    def take(self, *, at_once: bool = False) -> list[Change]:
+    def take(self, *, at_once: bool = False) -> list[FileChange]:
         """Returns nothing while a burst goes on, unless `at_once`."""
         assert self._events
         self._note(next(self._events))
@@ -74,7 +74,7 @@ class Changes:
             touched |= self._watch_anew() | self._stamps.keys()
         return self._compare(touched)
 
-    def take_all(self) -> list[Change]:
+    def take_all(self) -> list[FileChange]:
         """Returns every change so far. The library's thread needs a moment to pass events on."""
         time.sleep(_QUIET / 2)
         return self.take(at_once=True)
@@ -119,7 +119,7 @@ class Changes:
     def _find_folders(self) -> set[Path]:
         return {folder for root in self._roots for folder in folders.folders_below(root)}
 
-    def _compare(self, paths: Iterable[Path]) -> list[Change]:
+    def _compare(self, paths: Iterable[Path]) -> list[FileChange]:
         changes = []
         for path in sorted(set(paths) - self._reports):
             before = self._stamps.pop(path, None)
@@ -127,7 +127,7 @@ class Changes:
                 self._stamps[path] = after
             if before != after:
                 is_same = bool(before and after and before.checksum == after.checksum)
-                changes.append(Change(path, before is None, is_same and is_source(path)))
+                changes.append(FileChange(path, before is None, is_same and is_source(path)))
         return changes
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_muster.tools.watch import folders, interrupts
-from pytest_muster.tools.watch.changes import Changes
+from pytest_muster.tools.watch.changes import FileChanges
 from pytest_muster.tools.watch.keyboard import Keyboard
 from pytest_muster.tools.watch.run import WatchedRun
 from pytest_muster.tools.watch.triggers import Triggers
@@ -29,7 +29,7 @@ class Watch:
     def __init__(self, arguments: Sequence[str]) -> None:
         self._arguments = list(arguments)
         reports = folders.reports_named_in(arguments) | folders.own_output()
-        self._changes = Changes(folders.roots_for(arguments), reports)
+        self._changes = FileChanges(folders.roots_for(arguments), reports)
         self._triggers = Triggers()
         self._keyboard = Keyboard()
         self._run: WatchedRun | None = None

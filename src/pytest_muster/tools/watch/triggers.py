@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from pytest_muster.tools.watch.changes import Change, is_source
+from pytest_muster.tools.watch.changes import FileChange, is_source
 
 _MOST_CANCELS = 3
 _MOST_CANCELS_IF_EDITED = 20
@@ -28,7 +28,7 @@ class Triggers:
         self._in_this_run: set[Path] = set()
         self._repeats = 0
 
-    def between_runs(self, changes: Iterable[Change], since_run: float) -> list[Path]:
+    def between_runs(self, changes: Iterable[FileChange], since_run: float) -> list[Path]:
         """Returns the files that call for a run."""
         paths = []
         for path, is_new, _ in changes:
@@ -40,7 +40,7 @@ class Triggers:
             paths.append(path)
         return paths
 
-    def during_run(self, changes: Iterable[Change]) -> list[Path]:
+    def during_run(self, changes: Iterable[FileChange]) -> list[Path]:
         """Returns the files that call for cancelling the run."""
         changed = [change for change in changes if not change.has_same_text]
         self._made |= {path for path, is_new, _ in changed if is_new}
