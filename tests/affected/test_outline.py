@@ -41,9 +41,9 @@ def test_a_change_of_what_runs_at_import(old, new):
 
 
 def test_a_change_within_functions():
-    assert after("import os", "\n# A comment.\nimport  os") == (set(), False)
-    assert after("return 4", "return 0") == ({"Model.forward", "forward"}, False)
+    assert after("import os", "\n# A comment.\nimport  os") == (set(), set())
+    assert after("return 4", "return 0") == ({"Model.forward", "forward"}, set())
     assert "Model.forward.<locals>.inner" in after("return 3", "return 0").functions
     assert "Model.forward" not in after("return 3", "return 0").functions
-    assert after("[7]", "[7, 0]") == ({"test_it"}, False)
-    assert after("import os", "import os\ndef test_new(): pass") == (set(), True)
+    assert after("[7]", "[7, 0]") == ({"test_it"}, set())
+    assert after("import os", "import os\ndef test_new(): pass") == (set(), {"test_new"})

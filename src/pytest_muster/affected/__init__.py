@@ -6,5 +6,6 @@ used, and `memory` what earlier tests have left behind.
 
 In the controller, `snapshot` describes the project as it is now and `store` keeps each test's last
 pass. `changes` compares the two, with `outline` for Python files, and `opens` finds the files that
-were read without Python's knowledge. `ledger` joins those parts, and `plugin` selects and orders.
+were read without Python's knowledge. `loading` notes what the controller itself runs. `ledger`
+joins those parts, and `plugin` selects and orders.
 """

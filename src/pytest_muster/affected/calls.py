@@ -51,6 +51,11 @@ class Monitor:
         api.set_events(tool, self._events)
         return [*wanted, *filter(self._is_wanted, _in_other_threads())] if is_whole else None
 
+    def stop(self) -> None:
+        if self._tool is not None and self._api.get_tool(self._tool) == "muster":
+            self._api.set_events(self._tool, 0)
+            self._api.free_tool_id(self._tool)
+
 
 class Profilers:
     """Before Python 3.12, each thread gets the C profiler that is behind `cProfile`."""
@@ -86,6 +91,13 @@ class Profilers:
         if sys.getprofile() is None:
             self._main.enable(subcalls=False, builtins=False)
         return list(filter(self._is_wanted, started)) if is_whole else None
+
+    def stop(self) -> None:
+        if threading.getprofile() == self._begin_thread:
+            threading.setprofile(None)
+        current: object = sys.getprofile()
+        if self._main is current:
+            sys.setprofile(None)
 
 
 def _in_other_threads() -> list[CodeType]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from pytest_muster.affected import marks
 from pytest_muster.affected.outline import Difference, difference
-from pytest_muster.affected.snapshot import MISSING, UNKNOWN, Snapshot
+from pytest_muster.affected.snapshot import MISSING, UNKNOWN, Snapshot, permissions
 from pytest_muster.affected.store import PassStore, as_bits, read_if
 
 EVERY_TEST = -1  # It has every bit.
@@ -48,6 +48,7 @@ class Changes:
         self._root = os.path.join(root, "")
         self._outputs = reports | store.outputs
         self._difference = functools.cache(self._compare_sources)
+        self._is_in_native_code = functools.cache(self._search_native_code)
 
     def since(self, then: Snapshot) -> list[Change]:
         now, places = self._now, self._store.places
@@ -93,14 +94,24 @@ class Changes:
 
     def _in_the_project(self, path: str, old: str, new: str, is_unseen: bool) -> Iterator[Change]:
         name, details = self._shown(path), self._store.places.get(path, {})
-        if self._is_output(path) and not (is_unseen and path in self._store.outputs):
-            yield Change(self._bits(path, details), f"{name} has changed")
+        readers = self._bits(path, details)
+        # A log that this suite does not write may as well be a sample for it.
+        may_be_data = path.endswith(".log") and path not in self._outputs
+        is_input = is_unseen and (may_be_data or path in self._store.outputs)
+        if self._is_output(path) and not is_input:
+            asked = [marks.STATUS, marks.PRESENCE] if MISSING in (old, new) else [marks.STATUS]
+            lookers = self._bits(marks.SOME_FILE, asked if may_be_data else [])
+            yield Change(readers | lookers, f"{name} has changed")
         elif MISSING in (old, new):  # Any test may have looked for it, or listed its folder.
             yield Change(EVERY_TEST, f"{name} is {'gone' if old else 'new'}")
+        elif UNKNOWN not in (old, new) and permissions(old) != permissions(new):
+            yield Change(EVERY_TEST, f"the permissions of {name} have changed")
         elif path.endswith(".py"):
             yield from self._in_a_file(path, old, new, EVERY_TEST)
         elif marks.READ in details and not is_unseen:
-            yield Change(self._bits(path, details), f"{name} has changed")
+            yield Change(readers, f"{name} has changed")
+            lookers = self._bits(marks.SOME_FILE, [marks.STATUS])
+            yield Change(lookers, f"{name} has changed, and the test asks for a size or a time")
         else:
             yield Change(EVERY_TEST, f"{name} has changed, and it is not known what reads it")
 
@@ -110,11 +121,18 @@ class Changes:
             yield Change(users, f"{name} has changed")
             return
         details = self._store.places.get(path, {})
-        for function in sorted(found.functions & details.keys()):
-            yield Change(self._bits(path, [function]), f"{function} in {name} has changed")
+        for function in sorted(found.functions):
+            # A closure can run in a test that has not called the function around it.
+            inner = [each for each in details if each.startswith(f"{function}.<locals>.")]
+            yield Change(self._bits(path, [function, *inner]), f"{function} in {name} has changed")
         yield Change(self._bits(path, [marks.READ]), f"{name} has changed")
-        if found.has_other_tests:
+        if found.other_tests:
             users = self._bits(path, [marks.COLLECTED, *(d for d in details if "test" in d)])
+            # A new test may override one that a class in a third file has inherited until now.
+            for subject, ran in self._store.places.items():
+                users |= self._bits(
+                    subject, (d for d in ran if d.split(".")[-1] in found.other_tests)
+                )
             yield Change(users, f"{name} has other tests")
 
     def _compare_sources(self, path: str, old: str, new: str) -> Difference | None:
@@ -133,18 +151,22 @@ class Changes:
         copiers = self._bits(marks.ALL_VARIABLES, [marks.BY_PROJECT, marks.BY_LIBRARY])
         records = (bits for _, passes in self._store.snapshots for bits in passes.values())
         is_ours = any(bits & ours and not bits & copiers for bits in records)
-        if not is_ours or _OF_LIBRARIES.fullmatch(name) or _is_in_native_code(name, then):
+        if not is_ours or _OF_LIBRARIES.fullmatch(name) or self._is_in_native_code(name):
             return EVERY_TEST
         return readers | copiers
 
-
-def _is_in_native_code(name: str, snapshot: Snapshot) -> bool:
-    for path in snapshot.files:
-        if re.search(r"\.(so[.\d]*|dylib)$", path):
-            with contextlib.suppress(OSError):
-                if os.fsencode(name) in Path(path).read_bytes():
+    def _search_native_code(self, name: str) -> bool:
+        """Native code that reads a variable nearly always holds its name."""
+        paths = {path for path in self._now.files if re.search(r"\.(so[.\d]*|dylib)$", path)}
+        for path in paths.union(self._store.places.get(marks.NATIVE_CODE, ())):
+            with (
+                contextlib.suppress(OSError, ValueError),
+                open(path, "rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+            ):
+                if content.find(os.fsencode(name)) >= 0:
                     return True
-    return False
+        return False
 
 
 def _differing(old: dict[str, str], new: dict[str, str]) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import resource
 import sys
 from _thread import get_ident
@@ -45,6 +46,9 @@ class Inputs:
         self.starting_threads: set[int] = set()  # The process that they start will leave a record.
         self.own_folders: tuple[str, ...] = ()  # muster's
         self.is_loading = not is_child
+        self.is_controller = False  # There, only what the project's code asks for counts.
+        self.is_stopped = False
+        self.may_have_new_libraries = True
         # A child's `inspect` is not the one that is watched, so any reading of source counts there.
         self._loaders = _LOADERS if is_child else (*_LOADERS, "linecache")
         self._root = os.path.join(root, "")
@@ -66,10 +70,27 @@ class Inputs:
     def take(self) -> set[Mark]:
         # This also finds the processes that native code has run.
         before, self._reaped = self._reaped, _work_of_children()
-        if before and before[0] == os.getpid() and before != self._reaped:
+        if (
+            before
+            and before[0] == os.getpid()
+            and before != self._reaped
+            and not self.is_controller
+        ):
             self.marks.add(STARTS_A_PROCESS)
+        if self.may_have_new_libraries and not self.is_controller:
+            self.may_have_new_libraries = False
+            self.lasting |= _native_code()
         taken, self.marks = self.marks, set()
         return taken
+
+    def _counts(self) -> bool:
+        if not self.is_controller:
+            return True
+        frame: FrameType | None = None if self.is_stopped else sys._getframe(1)
+        while frame and not self.project_file(frame.f_code.co_filename):
+            frame = frame.f_back
+        # The program that has started pytest is above every call.
+        return frame is not None and frame.f_globals.get("__name__") != "__main__"
 
     def _project_file(self, name: str) -> str:
         """Returns the real path, or nothing for a file of Python's, muster's or a package's."""
@@ -93,6 +114,7 @@ class Inputs:
             "os.rename": lambda old, new, *_: self.written.add(self._path(new)),
             "sqlite3.connect": lambda path: self.marks.add((self._path(path), marks.READ)),
             "os.fork": lambda: self.on_fork(),
+            "ctypes.dlopen": lambda _: setattr(self, "may_have_new_libraries", True),
             "ctypes.dlsym": self._looked_up,
             **dict.fromkeys(_STARTS, self._started),
         }
@@ -101,7 +123,8 @@ class Inputs:
             if event in handlers:
                 # The call that is being audited reports a bad argument itself.
                 with contextlib.suppress(Exception):
-                    handlers[event](*arguments)
+                    if self._counts():
+                        handlers[event](*arguments)
 
         sys.addaudithook(hook)
 
@@ -177,7 +200,7 @@ class Inputs:
         kind.__getitem__, kind.__iter__ = __getitem__, __iter__
 
     def _read_variable(self, name: object) -> None:
-        if isinstance(name, str | bytes):
+        if isinstance(name, str | bytes) and self._counts():
             frame = sys._getframe(1)
             while frame.f_back and (frame := frame.f_back).f_code.co_name in _LOOKUPS:
                 pass
@@ -196,10 +219,21 @@ class Inputs:
         @functools.wraps(usual)
         def getsourcelines(object: Any) -> Any:
             with contextlib.suppress(Exception):
-                self.lasting.add((self._path(inspect.getfile(inspect.unwrap(object))), marks.READ))
+                if self._counts():
+                    path = self._path(inspect.getfile(inspect.unwrap(object)))
+                    self.lasting.add((path, marks.READ))
             return usual(object)
 
         vars(inspect)["getsourcelines"] = getsourcelines
+
+
+def _native_code() -> set[Mark]:
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            paths = set(re.findall(rb" r-xp [^/\n]*(/.*)", file.read()))
+    except OSError:
+        return set()
+    return {(marks.NATIVE_CODE, os.fsdecode(path)) for path in paths}
 
 
 def _work_of_children() -> tuple[int, int]:

@@ -15,7 +15,7 @@ from pytest_muster.affected.changes import Changes
 from pytest_muster.affected.marks import Mark, Trace
 from pytest_muster.affected.opens import OpenCounter
 from pytest_muster.affected.snapshot import UNKNOWN, Files, Snapshot
-from pytest_muster.affected.store import Passes, PassStore
+from pytest_muster.affected.store import Passes, PassStore, as_bits
 
 _OWN_SUFFIXES = ("", "-journal", "-wal", "-shm", ".affected", ".affected-key")
 _FAILED_TEARDOWN = (marks.ALWAYS, "the teardown of one of its fixtures may have failed")
@@ -41,6 +41,8 @@ class PassLedger:
         self._standing: Passes = {}  # earlier passes that no change has reached
         self._passes: Passes = {}
         self._shared: defaultdict[str, int] = defaultdict(int)  # for each process
+        self._loading = 0  # the controller's marks, which every test has
+        self._loaded: set[str] = set()  # the project's modules in the controller
         self._opens: Counter[str] = Counter()
         self._opened: defaultdict[str, set[str]] = defaultdict(set)  # by each test
         self._writers: defaultdict[str, int] = defaultdict(int)  # the marks behind each file
@@ -61,6 +63,12 @@ class PassLedger:
         if self._counter:
             self._counter.read(counts=False)
 
+    def note_loading(self, found: list[Mark]) -> None:
+        self._loading |= self._bits(found)
+        self._loaded = {
+            path for path, detail in found if detail == marks.LOADED and path in self._now.files
+        }
+
     def compare(self, options: object, settings: Path | None, reports: set[str]) -> dict[str, str]:
         """Returns each test that has a pass, with the reason to run it again or nothing."""
         now, store = self._now, self._store
@@ -75,10 +83,16 @@ class PassLedger:
         now.context.update(snapshot.keyed(context, self._key))
         changes, reasons = Changes(store, now, self._root, reports), {}
         compared = [(then, passes, changes.since(then)) for then, passes in store.snapshots]
+        # Importing a file can break any test, and a run of fewer files has not shown otherwise.
+        loaded = {store.places[path][marks.LOADED]: path for path in self._loaded}
+        needed = as_bits(loaded)
         for then, passes, found in compared:
             count = len(passes)
             for test, bits in list(passes.items()):
                 reasons[test] = next((each.reason for each in found if each.reach & bits), "")
+                if not reasons[test] and (lacking := needed & ~bits):
+                    name = os.path.relpath(loaded[lacking.bit_length() - 1], self._root)
+                    reasons[test] = f"{name} was not loaded when it passed"
                 if not reasons[test]:  # It would pass now, so it need not hold on to the past.
                     self._standing[test] = passes.pop(test)
             if len(passes) < count:
@@ -146,7 +160,7 @@ class PassLedger:
             if path in now.files and (counts is None or counts.get(path) != self._opens[path]):
                 now.read_unseen.update([] if path.endswith(".py") else [path])
         for test in self._passes:
-            self._passes[test] |= self._added[test]
+            self._passes[test] |= self._loading | self._added[test]
             for path in self._opened[test] & self._writers.keys():  # It may be a cache on disk.
                 self._passes[test] |= self._writers[path]
         self._keep_sources()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 Mark = tuple[str, str]
@@ -12,9 +13,13 @@ LOADED, READ, COLLECTED = "<module>", "<read>", "<collected>"
 # A variable's subject is "$" and its name. The detail says whose code has read it.
 BY_PROJECT, BY_LIBRARY = "project", "library"
 ALL_VARIABLES = "$="  # No variable can have this name.
+# Python does not tell which files are only looked at. The detail says what the code asks of them.
+SOME_FILE, STATUS, PRESENCE = "*", "status", "presence"
+NATIVE_CODE = "%"  # The detail is the path of a program or a shared library in the process.
 # The detail of these two is a reason. The record has a gap, so the test runs after any change to
 # the project, or it has used something outside the record, so it always runs.
 ANY_CHANGE, ALWAYS = "?", "!"
+_AFTER_A_PROCESS = (ANY_CHANGE, "a process that was started before it leaves no record")
 
 
 class Trace(NamedTuple):
@@ -28,6 +33,11 @@ class Trace(NamedTuple):
     teardowns: list[
         tuple[list[str], list[Mark]]
     ]  # of wide fixtures, each with the tests that used it
+
+
+def inherited(used: Iterable[Mark]) -> set[Mark]:
+    """A later test does not use a process itself, only what may have come from it."""
+    return {_AFTER_A_PROCESS if mark[0] == ALWAYS else mark for mark in used}
 
 
 def is_file(subject: str) -> bool:

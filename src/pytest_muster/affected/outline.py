@@ -21,7 +21,7 @@ class Outline(NamedTuple):
 
 class Difference(NamedTuple):
     functions: set[str]  # under every name by which a code object may call itself
-    has_other_tests: bool
+    other_tests: set[str]  # those that are new or gone, without their classes
 
 
 def difference(path: str, old: bytes, new: bytes) -> Difference | None:
@@ -38,7 +38,7 @@ def difference(path: str, old: bytes, new: bytes) -> Difference | None:
         name.split(".") for name, body in before.functions.items() if after.functions[name] != body
     ]
     names = {".".join(parts[start:]) for parts in changed for start in range(len(parts))}
-    return Difference(names, before.tests != after.tests)
+    return Difference(names, {name.split(".")[-1] for name in before.tests ^ after.tests})
 
 
 def _outline(source: bytes, is_test_file: bool) -> Outline:

@@ -12,6 +12,7 @@ import pytest
 
 from pytest_muster import keys, options
 from pytest_muster.affected.ledger import PassLedger
+from pytest_muster.affected.loading import LoadWatch
 from pytest_muster.affected.marks import Trace
 from pytest_muster.affected.snapshot import MOST_FILES
 from pytest_muster.compat import ordering, snapshots
@@ -36,6 +37,7 @@ class AffectedTests:
         self._left_out = 0
         self._attempts: dict[str, int | None] = {}
         self._is_compared = False
+        self._loading: LoadWatch | None = None
         self._ledger, self._obstacle = None, ""
         if settings.history is None:
             self._obstacle = "the history is off"
@@ -53,12 +55,24 @@ class AffectedTests:
                 config.add_cleanup(ledger.close)
 
     def before_loading(self) -> None:
-        if self._ledger:
-            self._ledger.watch_files()
-        if self._ledger and self._settings.mode == "fork":  # Workers inherit the record.
+        if not self._ledger:
+            return
+        self._ledger.watch_files()
+        if self._settings.mode == "fork":  # Workers inherit the record.
             from pytest_muster.affected import recorder
 
             recorder.start(self._config)
+        self._loading = LoadWatch(self._config)
+        self._config.add_cleanup(self._loading.stop)
+
+    def _end_loading(self) -> None:
+        if self._ledger and self._loading:
+            self._ledger.note_loading(self._loading.so_far())
+            self._loading.stop()
+            self._loading = None
+
+    def pytest_runtest_logstart(self) -> None:
+        self._end_loading()  # Tests may be running in this process after all.
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -78,6 +92,8 @@ class AffectedTests:
     def _choose(self, items: list[pytest.Item], ledger: PassLedger) -> None:
         config = self._config
         chosen = sorted(options_that_count(config, self._settings).items())
+        if self._loading:
+            ledger.note_loading(self._loading.so_far())
         known = ledger.compare(chosen, config.inipath, _reports(config))
         self._is_compared = True
         # pytest's cache also knows of the runs without this option.
@@ -144,6 +160,7 @@ class AffectedTests:
         is_void: bool,
     ) -> None:
         """Take one trace from each rank. A test that has passed only on a retry gets no record."""
+        self._end_loading()
         if self._ledger:
             has_failed = any(each.failed and each.when == "teardown" for each in reports)
             bits = self._ledger.take(test, [*filter(None, traces)], has_failed_teardown=has_failed)

@@ -13,15 +13,13 @@ import pytest
 from pytest_muster import keys, options
 from pytest_muster.affected import marks, offspring
 from pytest_muster.affected.inputs import STARTS_A_PROCESS
-from pytest_muster.affected.marks import ALWAYS, ANY_CHANGE, Mark, Trace
+from pytest_muster.affected.marks import Mark, Trace
 from pytest_muster.affected.memory import Reachable
 from pytest_muster.affected.observer import KEEPS_TRACES, ProcessObserver
 from pytest_muster.compat.cpython import namespace
 from pytest_muster.config.ids import bare_id
 from pytest_muster.startup import insulation
 from pytest_muster.startup.preloading import ImportRecord
-
-_AFTER_A_PROCESS = (ANY_CHANGE, "a process that was started before it leaves no record")
 
 
 def start(config: pytest.Config) -> None:
@@ -47,6 +45,7 @@ class DependencyRecorder:
         self._root = os.path.realpath(config.rootpath)
         self._are_subprocesses_warm = options.read(config, "warm-children", str, "") == "all"
         self._observer = ProcessObserver(self._root)
+        config.pluginmanager.register(self._observer)
         self._inputs = self._observer.inputs
         self._process = ""
         self._own: set[Mark] = set()
@@ -58,7 +57,8 @@ class DependencyRecorder:
         self._teardowns: list[tuple[list[str], list[Mark]]] = []
         self._requested: set[str] = set()
         self._globals = Reachable(self._observer.file_of_module)
-        self._conftests: list[object] = []
+        # Suites keep values on the config and the session. Each has pytest's own attributes here.
+        self._holders: dict[pytest.Config | pytest.Session, set[str]] = {config: {*vars(config)}}
         self._offspring: offspring.Offspring | None = None
 
     def _gather(self) -> None:
@@ -67,22 +67,33 @@ class DependencyRecorder:
         for used in self._own, *self._building, *self._ending.values():
             used |= found
 
+    def so_far(self) -> set[Mark]:
+        self._gather()
+        return self._own
+
     def _globals_have_changed(self) -> bool:
+        observer = self._observer
         values: list[object] = []
-        for module in *map(sys.modules.get, self._observer.project_modules()), *self._conftests:
+        for module in *map(sys.modules.get, observer.project_modules()), *observer.conftests:
             variables = namespace(module).copy()
             variables.pop("__warningregistry__", None)  # Any warning changes it.
             values += variables.values()
+        # pytest's objects change with every test, so only the project's parts of them are watched.
+        our_keys = [value for value in values if type(value) is pytest.StashKey]
+        for holder in self._holders:
+            added = vars(holder).keys() - self._holders[holder]
+            kept = [vars(holder)[name] for name in sorted(added & observer.names)]
+            values += [each for each in kept if not type(each).__module__.startswith("_pytest.")]
+            values += [holder.stash[key] for key in our_keys if key in holder.stash]
         return self._globals.has_changed(values)
 
     def _share(self, used: set[Mark]) -> None:
-        """A later test does not use the process itself, only what may have come from it."""
-        self._shared |= {_AFTER_A_PROCESS if mark[0] == ALWAYS else mark for mark in used}
+        self._shared |= marks.inherited(used)
 
-    def pytest_plugin_registered(self, plugin: object) -> None:
-        # Only the latest of the modules that are named `conftest` stays in `sys.modules`.
-        if namespace(plugin).get("__name__") == "conftest":
-            self._conftests.append(plugin)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None]:
+        self._holders[session] = {*vars(session)}
+        return (yield)
 
     def end_loading(self, preloaded: Iterable[ImportRecord], folder: str) -> None:
         """Every test depends on all that has happened so far. `folder` is the worker's own."""

@@ -112,7 +112,11 @@ def _read_digest(path: str, found: os.stat_result) -> str:
     if found.st_size <= MIB or path.endswith(".py"):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return f"{digest_of(file.read())} {found.st_mode:o}"
-    return f"{found.st_ino} {found.st_size} {found.st_ctime_ns}"
+    return f"{found.st_ino} {found.st_size} {found.st_ctime_ns} {found.st_mode:o}"
+
+
+def permissions(digest: str) -> str:
+    return digest.rpartition(" ")[2]
 
 
 def packages() -> str:

@@ -14,7 +14,7 @@ from pytest_muster.affected.snapshot import Snapshot, Status, digest_of
 from pytest_muster.history.location import make_folder_for
 from pytest_muster.util.files import atomic_write
 
-_FORMAT = b"muster affected 1\n"
+_FORMAT = b"muster affected 2\n"
 _MOST_SNAPSHOTS = 8
 _MOST_MARKS = 200_000
 
