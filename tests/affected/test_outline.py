@@ -1,5 +1,7 @@
 """Which edits of a Python file stay within functions."""
 
+import sys
+
 import pytest
 
 from pytest_muster.affected.outline import difference
@@ -42,7 +44,8 @@ def test_a_change_of_what_runs_at_import(old, new):
 
 def test_a_change_within_functions():
     assert after("import os", "\n# A comment.\nimport  os") == (set(), set())
-    assert after("return 4", "return 0") == ({"Model.forward", "forward"}, set())
+    closures = {"inner"} if sys.version_info < (3, 11) else set()
+    assert after("return 4", "return 0") == ({"Model.forward", "forward", *closures}, set())
     assert "Model.forward.<locals>.inner" in after("return 3", "return 0").functions
     assert "Model.forward" not in after("return 3", "return 0").functions
     assert after("[7]", "[7, 0]") == ({"test_it"}, set())

@@ -95,9 +95,8 @@ class Profilers:
     def stop(self) -> None:
         if threading.getprofile() == self._begin_thread:
             threading.setprofile(None)
-        current: object = sys.getprofile()
-        if self._main is current:
-            sys.setprofile(None)
+        if id(sys.getprofile()) == id(self._main):
+            self._main.disable()
 
 
 def _in_other_threads() -> list[CodeType]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
+import sys
 import warnings
 from collections import defaultdict
 from typing import NamedTuple
@@ -38,6 +39,13 @@ def difference(path: str, old: bytes, new: bytes) -> Difference | None:
         name.split(".") for name, body in before.functions.items() if after.functions[name] != body
     ]
     names = {".".join(parts[start:]) for parts in changed for start in range(len(parts))}
+    if sys.version_info < (3, 11):  # The code of a closure does not name the function around it.
+        for name in map(".".join, changed):
+            names |= {
+                each.split(".")[-1] for each in before.functions if each.startswith(f"{name}.")
+            }
+            if any("Lambda(" in text for text in before.functions[name]):
+                names.add("<lambda>")
     return Difference(names, {name.split(".")[-1] for name in before.tests ^ after.tests})
 
 
