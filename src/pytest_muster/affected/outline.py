@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
+import sys
 import warnings
 from collections import defaultdict
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Outline(NamedTuple):
 
 class Difference(NamedTuple):
     functions: set[str]  # under every name by which a code object may call itself
-    has_other_tests: bool
+    other_tests: set[str]  # those that are new or gone, without their classes
 
 
 def difference(path: str, old: bytes, new: bytes) -> Difference | None:
@@ -38,7 +39,14 @@ def difference(path: str, old: bytes, new: bytes) -> Difference | None:
         name.split(".") for name, body in before.functions.items() if after.functions[name] != body
     ]
     names = {".".join(parts[start:]) for parts in changed for start in range(len(parts))}
-    return Difference(names, before.tests != after.tests)
+    if sys.version_info < (3, 11):  # The code of a closure does not name the function around it.
+        for name in map(".".join, changed):
+            names |= {
+                each.split(".")[-1] for each in before.functions if each.startswith(f"{name}.")
+            }
+            if any("Lambda(" in text for text in before.functions[name]):
+                names.add("<lambda>")
+    return Difference(names, {name.split(".")[-1] for name in before.tests ^ after.tests})
 
 
 def _outline(source: bytes, is_test_file: bool) -> Outline:
