@@ -24,7 +24,9 @@ def test_the_wheel_works_away_from_the_checkout(suite, start, tmp_path):
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     installed = tmp_path / "site-packages"
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert "pytest_muster/py.typed" in wheel.namelist()
+        files = {path for path in (ROOT / "src").rglob("*") if path.is_file()}
+        wanted = {str(f.relative_to(ROOT / "src")) for f in files if "__pycache__" not in f.parts}
+        assert wanted - set(wheel.namelist()) == set()
         wheel.extractall(installed)
     suite.env["PYTHONPATH"] = str(installed)
     suite.write(

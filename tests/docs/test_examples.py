@@ -454,5 +454,5 @@ def orchestrators(page, suite):
 
 @for_page("architecture.md")
 def architecture(page, suite):
-    for diagram in "a gang of one", "══ Ray ══", "PARKING", "a fork of a branch":
+    for diagram in "a gang of one", "══ Ray ══", "PARKING", "a fork of a branch", "waiter":
         page.take(diagram)

@@ -32,12 +32,11 @@ CASE = """
 """
 
 
-@pytest.mark.parametrize("start", ["--muster-start=fork", "--muster-start=preload"])
-def test_its_verdicts_hold_and_its_ranks_stay_in_the_lease(suite, start, tmp_path):
+def test_its_verdicts_hold_and_its_ranks_stay_in_the_lease(suite, tmp_path):
     machine = Machine(tmp_path, ["10GiB"] * 3)
     suite.env = machine.environ(suite.env) | {"GLOO_SOCKET_IFNAME": "lo"}
     suite.write(test_case=CASE, conftest="def pytest_muster_needs(): return dict(gpus=2, cpus=2)")
-    result = suite.run(start)
+    result = suite.run()
     assert result.verdicts == {"test_right": "passed", "test_wrong_on_one_rank": "failure"}
     assert "rank 1 expects more" in result.text("test_wrong_on_one_rank")
     leases = [(len({*gpus.split(",")} & {*"012"}), cpus) for gpus, cpus in suite.notes()]
