@@ -150,3 +150,25 @@ def test_bytecode_that_names_another_file(project):
     project.record()
     project.edit("test_a.py", "assert 1", "assert not 1")
     assert project.run() == {"test_one": "failure"}
+
+
+def test_a_cached_value_in_a_project_that_is_slow_to_look_through(project):
+    project.suite.write(
+        lib="""
+        import functools
+        TABLE = list(range(200_000))
+        @functools.cache
+        def size(): return 1
+        """,
+        test_a="""
+        import lib
+        def test_before(): pass
+        @pytest.mark.parametrize("seconds", [0, 0, 0.3, 0])
+        def test_size(seconds):
+            time.sleep(seconds)
+            assert lib.size() == 1
+        """,
+    )
+    project.record()
+    project.edit("lib.py", "return 1", "return 22")
+    assert list(project.run().values()) == ["failure"] * 4

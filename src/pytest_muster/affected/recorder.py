@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections import Counter
 from collections.abc import Generator, Iterable
+from time import process_time
 from typing import Any
 
 import pytest
@@ -20,6 +22,9 @@ from pytest_muster.compat.cpython import namespace
 from pytest_muster.config.ids import bare_id
 from pytest_muster.startup import insulation
 from pytest_muster.startup.preloading import ImportRecord
+
+# Where a look at the globals takes longer than this, it comes only after so many times as much work.
+_QUICK_LOOK, _WORK_PER_LOOK = 0.0003, 40
 
 
 def start(config: pytest.Config) -> None:
@@ -57,6 +62,8 @@ class DependencyRecorder:
         self._teardowns: list[tuple[list[str], list[Mark]]] = []
         self._requested: set[str] = set()
         self._globals = Reachable(self._observer.file_of_module)
+        self._since_look: set[Mark] = set()  # what tests have used since the last look at those
+        self._look_seconds, self._next_look = math.inf, 0.0
         # Suites keep values on the config and the session. Each has pytest's own attributes here.
         self._holders: dict[pytest.Config | pytest.Session, set[str]] = {config: {*vars(config)}}
         self._offspring: offspring.Offspring | None = None
@@ -86,6 +93,17 @@ class DependencyRecorder:
             values += [each for each in kept if not type(each).__module__.startswith("_pytest.")]
             values += [holder.stash[key] for key in our_keys if key in holder.stash]
         return self._globals.has_changed(values)
+
+    def _may_have_left_a_value(self, used: set[Mark]) -> bool:
+        """Any test since the last look may have left one, so `used` gets their marks too."""
+        used |= self._since_look
+        if (began := process_time()) < self._next_look:
+            self._since_look = marks.inherited(used) - self._shared
+            return False
+        has_changed, self._since_look = self._globals_have_changed(), set()
+        self._look_seconds = seconds = min(self._look_seconds, process_time() - began)
+        self._next_look = began + seconds * _WORK_PER_LOOK * (seconds > _QUICK_LOOK)
+        return has_changed
 
     def _share(self, used: set[Mark]) -> None:
         self._shared |= marks.inherited(used)
@@ -173,11 +191,11 @@ class DependencyRecorder:
         is_new_process = STARTS_A_PROCESS in own and not any(
             STARTS_A_PROCESS in each.used for each in fixtures.values()
         )
-        has_changed = self._globals_have_changed()
+        has_changed = self._may_have_left_a_value(own)
         if has_changed or KEEPS_TRACES in own or (is_new_process and offspring.are_at_work()):
             self._share(own)
         self._shared |= inputs.lasting
-        news = self._shared - self._sent
+        news = self._shared - self._sent if len(self._shared) > len(self._sent) else set()
         self._sent |= news
         trace = Trace(
             self._process, _to_send(own - self._shared), _to_send(news), inputs.opens,
