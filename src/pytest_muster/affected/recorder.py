@@ -23,7 +23,7 @@ from pytest_muster.config.ids import bare_id
 from pytest_muster.startup import insulation
 from pytest_muster.startup.preloading import ImportRecord
 
-# Where a look at the globals takes longer than this, it comes only after so many times as much work.
+# A look at the globals that takes longer than this comes only after so many times as much work.
 _QUICK_LOOK, _WORK_PER_LOOK = 0.0003, 40
 
 
