@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from pytest_muster.sharing.place import USERS_FOLDER
 from support.suite import Suite
 
 # A shell ignores SIGINT in a background job, and the programs that tests interrupt would too.
@@ -34,6 +35,14 @@ def pytest_collection_modifyitems(items):
         chosen = [item for item in first_cases if item.get_closest_marker("representative")]
         for item in chosen or first_cases[:1]:
             item.add_marker("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_budget(tmp_path_factory):
+    """The runs that these tests start share nothing with the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(USERS_FOLDER, str(tmp_path_factory.mktemp("budgets") / "share"))
+        yield
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ LAYERS = (
     "util keys options hookspecs",
     "processes scheduling machine",
     "compat frameworks history",
+    "sharing",
     "config",
     "markers startup",
     "children",

@@ -17,6 +17,7 @@ from benchmarks.cases import (
     ranks,
     real,
     scale,
+    sharing,
     volume,
 )
 from benchmarks.harness import Case
@@ -42,6 +43,10 @@ CASES: dict[str, Case] = {
     "host-pids": gpus.host_pids,
     "contexts": gpus.contexts,
     "scheduler": gpus.scheduler,
+    "three-runs": sharing.three_runs,
+    "one-killed": sharing.one_killed,
+    "quick-run": sharing.quick_beside_long,
+    "lone-run": sharing.lone_run,
     "waives": ci.waives,
     "merge": ci.merge,
     "shards": ci.shards,

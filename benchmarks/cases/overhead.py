@@ -29,15 +29,20 @@ def _against(figures: list[Figure], target: float) -> Iterator[Figure]:
     yield from (*figures, ratio(first, peer, at_most=1.0), ratio(later, peer, at_most=target))
 
 
-def trivial(bench: Bench) -> Iterator[Figure]:
+def trivial_suite(bench: Bench) -> tuple[Suite, int]:
     """10,000 tests that do nothing."""
     modules, tests_each = bench.scaled(100), 100
     suite = Suite(bench.folder, {})
     text = numbered_tests(_TRIVIAL_TEST, tests_each)
     suite.write({f"test_{module}.py": text for module in range(modules)})
+    return suite, modules * tests_each
+
+
+def trivial(bench: Bench) -> Iterator[Figure]:
+    suite, count = trivial_suite(bench)
 
     def contender(runner: Runner) -> Contender:
-        return Contender(runner.name, lambda: suite.passing_run(runner, modules * tests_each))
+        return Contender(runner.name, lambda: suite.passing_run(runner, count))
 
     yield from _against(bench.race(*map(contender, (*both_runs(), xdist()))), 0.7)
 

@@ -28,6 +28,8 @@ _SINGLE = {
     "retries": ("N", "rerun each failure up to N times, at the end, alone (default: 0)"),
     "flaky": ("VERDICT", "whether a pass on retry keeps the run green: pass (default) or fail"),
     "memory": ("SIZE", "RAM budget (default: what the host and cgroup allow)"),
+    "share": ("WITH", "whose runs share this host's budget: user (default), off or a folder"),
+    "share-wait": ("SECONDS", "how long to wait for what a paused run holds (default: 300)"),
     "gpus": ("WHICH", "what a test that declares no gpus sees: all (default) or one"),
     "unmet": ("VERDICT", "for a test that needs more than there is: skip (default) or fail"),
     "history": ("PLACE", "a file, a postgresql:// URL or off (default: .muster/history.sqlite3)"),

@@ -13,6 +13,9 @@ import textwrap
 import pytest
 import yaml
 
+from pytest_muster.scheduling.claims import Budget, Claim, Resource, Want
+from pytest_muster.sharing import words
+from pytest_muster.sharing.entries import Entry
 from support.network import confine, keep_few_variables, skip_unless_confined
 from support.simulated_gpu import Card, Machine
 
@@ -94,6 +97,15 @@ def getting_started(page, suite):
     page.run("$ pytest", code=1)
     page.save("pytest.ini", "muster = true")
     assert "workers start by preload" in page.shell("pytest -k sum")
+
+
+@for_page("sharing.md")
+def sharing(page, suite):
+    budget, lock = Budget(1, 1, {}, frozenset()), Resource("lock", "key")
+    holder = Entry(Claim(budget, {lock: 1}, {}), 4121, "/home/ann/trainer", {"key": "db"}, {})
+    wait = words.describe_wait(Want({lock: 1}, lock, 0), holder, [holder])
+    assert_shows(page.take("waiting for"), f"muster: waiting for {wait}".replace("root", "ann"))
+    assert '"runs": []' in page.run("muster top")
 
 
 @for_page("children.md")

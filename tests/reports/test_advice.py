@@ -83,6 +83,7 @@ def test_a_hang():
         ("memory", 70, "raise `--muster-memory`"),
         ("memory", 9, "Lower `needs(memory=...)`"),
         ("lock", 70, "narrower locks"),
+        ("other-runs", 70, "`muster top`"),
     ],
 )
 def test_a_shortage_is_also_to_blame_for_the_last_test_that_waited(reason, used, words):
@@ -90,6 +91,12 @@ def test_a_shortage_is_also_to_blame_for_the_last_test_that_waited(reason, used,
     use, seconds, text = limit_of(in_turn(2, 50), slots=4, usage=loads)
     assert (use, seconds) == (reason, 75)
     assert words in text
+
+
+@pytest.mark.parametrize("attempts", [[ran("late", 50, 1)], [ran("early", 0, 0.1)]])
+def test_a_wait_for_other_runs_is_neither_start_up_nor_shutdown(attempts):
+    use, seconds, _ = limit_of(attempts, usage=steady(50, 0, 2, "other-runs"), length=51)
+    assert (use, seconds) == ("other-runs", 50)
 
 
 def test_gpu_memory_names_the_largest_tests():

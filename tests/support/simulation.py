@@ -45,12 +45,13 @@ class Simulation:
         checks=True,
         setups=None,
         latency=0,
+        sharing=None,
     ):
         self.nodes = list(capacity) if isinstance(capacity, list) else [capacity]
         self.durations, self.latency = durations, latency
         self.suspected, self.unplaceable, self.lost = [], [], set()
         self.tasks = {task.test: task for task in tasks}
-        self.scheduler = Scheduler(*self.nodes)
+        self.scheduler = Scheduler(*self.nodes, sharing=sharing)
         self.random, self.crashes, self.context, self.checks = (
             random.Random(seed), crashes, context, checks,
         )  # fmt: skip
@@ -103,12 +104,15 @@ class Simulation:
 
     def _send(self, event):
         began = time.perf_counter()
-        commands = self.scheduler.handle(event)
+        commands = self._decide(event)
         self.thinking += time.perf_counter() - began
         self.decisions += 1
         answers = [answer for command in commands if (answer := self._execute(command))]
         for answer in answers:
             self._send(answer)
+
+    def _decide(self, event):
+        return self.scheduler.handle(event)
 
     def _execute(self, command):
         if isinstance(command, model.StartGang):

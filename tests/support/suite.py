@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from pytest_muster.sharing.place import USERS_FOLDER
 from support.forked_runs import ForkedRun, can_fork
 
 TAG = "SUITE_TAG"
@@ -114,6 +115,8 @@ class Suite:
             if not key.startswith(INHERITED_SETTINGS) and not key.endswith("_THREADS")
         }
         self.env |= {TAG: uuid.uuid4().hex, "TMPDIR": str(root.parent), "COLUMNS": "160"}
+        # Suites that run side by side must not wait for each other.
+        self.env[USERS_FOLDER] = f"{os.getenv(USERS_FOLDER, root.parent / 'share')}-{self.env[TAG]}"
         self.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         self.file("kit.py", KIT)
         self.file("pytest.ini", "[pytest]")

@@ -15,6 +15,7 @@ COMMANDS = {
     "test": "run `pytest --muster` in a process that has the libraries imported",
     "server": "show or stop that process",
     "watch": "run `muster test` again after each save",
+    "top": "show who holds and who waits for this host's slots, RAM, GPUs and locks",
     "doctor": "show what muster sees of this machine, and what slows this suite's start",
     "run": "run a CI job: a pytest run and a report for each case",
     "launch": "run a distributed script on several ranks, and leave no process behind",

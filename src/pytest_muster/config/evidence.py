@@ -25,7 +25,7 @@ _NEUTRAL = re.compile(
     r"|xmlpath|junitprefix|log_file|basetemp|rootdir|cov_report|htmlpath|numprocesses|tx|dist"
     r"|maxprocesses|testrunuid|randomly_seed|random_order_seed|muster(_(resume|workers|history"
     r"|html|debug|prefix|shard|durations|waives|list|enable|ray|ray_wait|retries|timeout|affected"
-    r"|watched))?"
+    r"|watched|share|share_wait))?"
 )
 
 

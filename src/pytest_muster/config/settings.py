@@ -16,6 +16,7 @@ from pytest_muster.frameworks.threads import LEASED_CPUS
 from pytest_muster.history import location
 from pytest_muster.machine import limits
 from pytest_muster.options import one_of
+from pytest_muster.sharing.place import Place, parse_place
 from pytest_muster.util.sizes import parse_size
 
 MOST_WORKERS = 1024
@@ -54,6 +55,8 @@ class Settings:
     history: location.Location | None
     resume: bool
     cluster: ClusterSettings | None
+    share: Place | None
+    share_wait: float
     debug: Path | None  # the file for the trace
 
     @property
@@ -92,6 +95,7 @@ class Settings:
             sent = tuple(options.read_all(config, "ray-env", _parse_variable))
             cluster = ClusterSettings(address, is_shared, wait, slots, sent)
 
+        share = _share_place(config)
         return cls(
             cores=cores,
             slots=1 if stepwise else slots or cores,
@@ -111,6 +115,9 @@ class Settings:
             history=history_location(config),
             resume=options.is_set(config, "resume"),
             cluster=cluster,
+            # A run inside a test has that test's lease, and must not wait for its own parent.
+            share=None if cluster or leased else share,
+            share_wait=options.read(config, "share-wait", _parse_wait, 300.0),
             debug=_debug_file(config),
         )
 
@@ -123,6 +130,12 @@ def history_location(config: pytest.Config) -> location.Location | None:
     if isinstance(given, location.Server):
         return replace(given, fallback=default)
     return given and _base_folder(config, "history") / given
+
+
+def _share_place(config: pytest.Config) -> Place | None:
+    base = _base_folder(config, "share")
+    given = options.read_all(config, "share", lambda text: parse_place(text, base))
+    return given[0] if given else Place.of_user()
 
 
 def _debug_file(config: pytest.Config) -> Path | None:

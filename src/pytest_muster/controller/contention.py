@@ -113,6 +113,12 @@ class Contention:
     def met_a_busy_port(self, test: str) -> bool:
         return test in self._suspects and self._suspects[test].busy_port
 
+    def needs_whole_host(self, test: str) -> bool:
+        """Returns whether a suspect may have lacked more than a GPU, which it will get whole."""
+        if (crowding := self._suspects.get(test)) is None:
+            return False
+        return not crowding.gpus or crowding != Crowding(crowding.gpus)
+
     def resume(self, attempt: Attempt) -> None:
         """Take over what an earlier part of this run knew of a suspect's first attempt."""
         if (stored := self._awaited_before.get(attempt.test)) and stored[0] == attempt.started:

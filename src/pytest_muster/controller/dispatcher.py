@@ -6,9 +6,10 @@ Every event goes through one queue. A handler may add to the queue, but never ta
 from __future__ import annotations
 
 import gc
+import operator
 import signal
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from time import sleep
 from typing import TYPE_CHECKING
@@ -33,7 +34,9 @@ from pytest_muster.controller.gang import (
     SupervisorInput,
     TimeLimits,
 )
+from pytest_muster.controller.host_budget import LOOK_EVERY, HostBudget
 from pytest_muster.controller.nodes import NodeTracker
+from pytest_muster.controller.outside_memory import CrowdedOut, OutsideMemory
 from pytest_muster.controller.own_processes import COLLISIONS_TO_LOCK_A_FILE, PORT_LOCK
 from pytest_muster.controller.results import Results
 from pytest_muster.controller.running_test import GangMemory, Interruption, RunningTest
@@ -102,10 +105,12 @@ class Dispatcher:
         *,
         is_standalone: bool = False,
         trace: DebugTrace | None = None,
+        budget: HostBudget | None = None,
     ) -> None:
         """With `is_standalone`, pytest's own loop submits tests one by one and decides to stop."""
         cluster = results.plan.settings.cluster
         self.nodes = NodeTracker(transport.hosts, results.plan, cluster.wait if cluster else 0)
+        self.budget = budget
         self.signals: list[str] = []  # A signal handler appends the names.
         self.stop_request: StopRun | None = None
         self.stopped_in = 0  # the test that made that request
@@ -124,7 +129,10 @@ class Dispatcher:
             *(host.capacity for host in transport.hosts),
             expects_more=is_standalone,
             is_slow_to_collect=self._plan.is_slow_to_collect,
+            sharing=budget.new_sharing() if budget else None,
         )
+        self._outside: defaultdict[int, OutsideMemory] = defaultdict(OutsideMemory)  # by node
+        self._crowded_out = CrowdedOut(self._plan, self._terminal.say)
         self._queue: deque[Event] = deque()
         self._gangs: dict[int, _Gang] = {}
         self._gangs_on: defaultdict[int, set[_Gang]] = defaultdict(set)  # by node
@@ -132,7 +140,7 @@ class Dispatcher:
         self._most_shared_memory: Counter[int] = Counter()  # free, on each node
         self._collisions: defaultdict[str, set[int]] = defaultdict(set)  # the tests, by file
         self._has_seen_signal = False
-        self._next_tick = self._last_wanted = 0.0
+        self._next_tick = self._next_look = self._last_wanted = 0.0
         self._may_batch_reads = False
         self._prompts: Prompts | None = None  # once a debugger has started
 
@@ -167,13 +175,14 @@ class Dispatcher:
                 self._queue.append(RunInterrupted(f"the run received {self.signals[0]}"))
                 continue
             # Retries wait until all else is done. pytest's own loop cannot wait for that.
-            is_idle = self._scheduler.is_done or self._is_standalone
+            is_done = self._scheduler.is_done and (self.is_stopped or not self._crowded_out.tasks)
+            is_idle = is_done or self._is_standalone
             if is_idle and not self.is_stopped and (retries := self._results.take_retries()):
                 self.submit(retries)
                 continue
             awaits_nodes = not self.is_stopped and self.nodes.is_waiting(monotonic())
             is_forced = self._has_seen_signal and len(self.signals) > 1
-            if until() or is_forced or (self._scheduler.is_done and not awaits_nodes):
+            if until() or is_forced or (is_done and not awaits_nodes):
                 if self._plan.own_processes:
                     self._plan.own_processes.remember()
                 return
@@ -192,8 +201,11 @@ class Dispatcher:
         if now >= self._next_tick:
             self._next_tick = now + _TICK
             self._queue.append(model.TimePassed(now))
-            self.submit(self.nodes.release_held_back())
+            self.submit(self.nodes.release_held_back() + self._crowded_out.due(now))
             self._results.tick(now, [g.supervisor.test for g in running if g.supervisor.test])
+        elif self.budget and self.budget.is_waiting and now >= self._next_look:
+            self._next_look = now + LOOK_EVERY
+            self._queue.append(model.TimePassed(now))
         for gang in running:
             if now >= gang.supervisor.deadline or gang.supervisor.debugging:
                 self._supervise(gang, model.TimePassed(now))
@@ -229,6 +241,7 @@ class Dispatcher:
                     sample = self.nodes.heard_from(event, self._scheduler.pool, monotonic())
                     self._results.history.record_usage(sample)
                     self._note_room(event)
+                    self._follow_outside_memory(event)
                     self._scheduler.pool.set_short_of_ram(node, event.is_short_of_ram)
             case messages.NodeConnected(node):
                 host = self._transport.hosts[node]
@@ -365,6 +378,7 @@ class Dispatcher:
             test.shared |= len(self._gangs_on[node]) > 1
             if not gang.has_run_a_test:
                 self._startup_failures[node] = 0
+        test.shared |= self.budget is not None and self.budget.has_company
         gang.has_run_a_test = True
 
     def _attempt_ended(self, gang: _Gang, event: AttemptEnded) -> None:
@@ -419,6 +433,20 @@ class Dispatcher:
                 test.note_room(room)
                 test.most_shared_memory = most[usage.node]
 
+    def _follow_outside_memory(self, usage: messages.NodeUsage) -> None:
+        if not usage.not_ours:
+            return
+        host, now, budget = self._transport.hosts[usage.node], monotonic(), self.budget
+        outside, leased = self._outside[usage.node], self._scheduler.pool.held_on_gpus(usage.node)
+        sizes = outside.usable(host, usage, leased, budget.others if budget else {}, now)
+        if budget:
+            budget.note_reading(outside.bounds, now)
+        if sizes != host.capacity.gpus:
+            has_grown = any(map(operator.gt, sizes, host.capacity.gpus))
+            self.nodes.resize(usage.node, sizes)
+            self._queue.append(model.GpusResized(usage.node, sizes, now))
+            self.submit(self._crowded_out.after_resize(has_grown=has_grown))
+
     def _stop_if_due(self) -> None:
         session = self._session
         if self.stop_request or (
@@ -443,10 +471,17 @@ class Dispatcher:
             del self._gangs[event.gang]
         elif isinstance(event, model.Recalled) and event.gang not in self._gangs:
             return
-        for command in self._scheduler.handle(event):
+        budget, scheduler = self.budget, self._scheduler
+        if budget is None or scheduler.is_routine(event):
+            budget, commands = None, scheduler.handle(event)
+        else:
+            commands = budget.decide(scheduler, event, is_paused=self.is_at_prompt)
+        for command in commands:
             if self._trace:
                 self._trace.decision(command)
             self._execute(command)
+        if budget and budget.has_company:
+            _note_company(self._gangs.values())
 
     def _execute(self, command: model.Command) -> None:
         match command:
@@ -471,9 +506,12 @@ class Dispatcher:
                 self._start(command)
             case model.Suspected(task):
                 self._blame_for_lost_node(task)
+            case model.GaveUp():  # Its tests stay without a verdict, and so count as not run.
+                assert self.budget
+                self.budget.note_giving_up(command)
             case model.Unplaceable(tasks):
                 was_waiting = self.nodes.awaits_a_node(now := monotonic())
-                self.submit(self.nodes.refit(tasks, now))
+                self.submit(self.nodes.refit(self._crowded_out.hold_back(tasks, now), now))
                 if self.nodes.awaits_a_node(now) and not was_waiting and not self.is_stopped:
                     test = self._plan.items[self.nodes.unplaceable[0].test].nodeid
                     wait = f"waiting {self.nodes.wait:g} s for one"
@@ -504,10 +542,8 @@ class Dispatcher:
         )
         xdist_nodes[0].name_machine(gang.node_names)
         for node, spec in zip(nodes, specs, strict=True):
-            for other in self._gangs_on[node]:
-                gang.had_company = other.had_company = True
-                if other.supervisor.test:
-                    other.supervisor.test.shared = True
+            if self._gangs_on[node]:
+                _note_company([gang, *self._gangs_on[node]])
             self._gangs_on[node].add(gang)
             self._send(gang, messages.StartRanks(recipe, spec), node)
 
@@ -636,6 +672,13 @@ class Dispatcher:
         else:
             detail = f"node {self.nodes.last_lost} died; it will run again, alone"
             self._terminal.retry(0, self._plan.items[task.test].nodeid, detail)
+
+
+def _note_company(gangs: Iterable[_Gang]) -> None:
+    for gang in gangs:
+        gang.had_company = True
+        if gang.supervisor.test:
+            gang.supervisor.test.shared = True
 
 
 def _excuse_if_preempted(test: RunningTest, signals: list[str]) -> None:

@@ -14,6 +14,7 @@ import pytest
 
 from pytest_muster.compat import interruption, xdist
 from pytest_muster.controller.failures import Reports
+from pytest_muster.controller.host_budget import HostBudget
 from pytest_muster.controller.results import Results
 from pytest_muster.controller.standalone import StandalonePlugin
 
@@ -21,7 +22,10 @@ from pytest_muster.controller.standalone import StandalonePlugin
 class InProcess:
     """This plugin runs the tests and records their reports, which pytest publishes itself."""
 
-    def __init__(self, session: pytest.Session, results: Results) -> None:
+    def __init__(
+        self, session: pytest.Session, results: Results, budget: HostBudget | None
+    ) -> None:
+        self._budget = budget
         self._session = session
         self._plan = results.plan
         self._results = results
@@ -42,6 +46,8 @@ class InProcess:
             for self._test, item, following in zip(tests, items, [*items[1:], None], strict=False):
                 if session.shouldfail or session.shouldstop:
                     break
+                if self._budget and not self._budget.wait_for_room(self._plan.tasks[self._test]):
+                    break  # The last test has kept its fixtures for this one.
                 self._results.history.flush([self._plan.ids[self._test]])
                 self._reports = []
                 with self._time_limit(for_call=False):

@@ -53,6 +53,10 @@ class NodeTracker:
         self._plan.use_hosts(list(self.living.values()))
         self._in_doubt, self._last_loss = set(self.living), now
 
+    def resize(self, node: int, gpus: tuple[int, ...]) -> None:
+        self.living[node] = self._hosts[node] = self._hosts[node].with_gpu_memory(gpus)
+        self._plan.use_hosts(list(self.living.values()))
+
     def suspect(self, task: Task) -> str | None:
         """The last node died under this task. Hold its repeat back, or return why it fails."""
         deaths = self._deaths[task.test]

@@ -121,13 +121,22 @@ class Plan:
             return None
         return dataclasses.replace(task, demand=demand)
 
-    def again(self, test: int, *, alone: bool, at_once: bool = False) -> Task:
-        """Returns the task that repeats a test in a clean process."""
+    def again(
+        self, test: int, *, alone: bool, at_once: bool = False, on_host: bool = False
+    ) -> Task:
+        """Returns the task that repeats a test in a clean process.
+
+        `alone` keeps this run's other tests away, and `on_host` those of other runs too.
+        """
         demand = self.tasks[test].demand
         shape = demand.shape._replace(retry=True, exclusive=alone or demand.shape.exclusive)
-        demand = demand._replace(shape=shape, is_urgent=at_once)
+        tolerates = alone and not (on_host or demand.shape.exclusive)
+        demand = demand._replace(shape=shape, is_urgent=at_once, tolerates_other_runs=tolerates)
+        demand = self._sizer.fit(demand) or demand
         if alone and shape.gpus:  # It gets the largest GPUs of its kind, whole.
-            whole = demand._replace(gpu_memory=self._sizer.largest_card, whole_gpus=True)
+            whole = demand._replace(
+                gpu_memory=self._sizer.largest_card, whole_gpus=True, cut_from=0
+            )
             demand = self._sizer.fit(whole) or demand
         return Task(test, demand, isolation=object())
 

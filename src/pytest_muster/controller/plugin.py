@@ -20,6 +20,7 @@ from pytest_muster.controller.contention import Contention, short_of_shared_memo
 from pytest_muster.controller.debug_trace import DebugTrace
 from pytest_muster.controller.dispatcher import Dispatcher
 from pytest_muster.controller.gang import TimeLimits
+from pytest_muster.controller.host_budget import HostBudget
 from pytest_muster.controller.loading import SuiteLoad
 from pytest_muster.controller.own_processes import OwnProcesses
 from pytest_muster.controller.plan import Plan
@@ -162,7 +163,9 @@ class Controller:
         reason_against_workers = self._reason_against_workers()
         torch_cuda.empty_cache()  # The budget is read next, and has all that is free by then.
         transport = self._connect(session)
-        hosts = transport.hosts
+        hosts, budget = transport.hosts, None
+        if settings.share and isinstance(transport, LocalTransport):
+            budget = HostBudget(settings.share, settings, transport, config.rootpath, self._say)
         held = [] if self._cluster else held_gpus.among(hosts[0].gpus)
         if locked_out := held_gpus.why_workers_are_locked_out(held):
             reason_against_workers = locked_out
@@ -195,7 +198,7 @@ class Controller:
         self._tally = results.tally
         specs = SpecBuilder(transport, plan, policy, self._identities, suite, children.settings)
         dispatcher = Dispatcher(
-            session, transport, specs, results, self._time_limits(), trace=trace
+            session, transport, specs, results, self._time_limits(), trace=trace, budget=budget
         )
         self._loop = TestLoop(session, dispatcher, results)
         if unfinished:
@@ -206,6 +209,8 @@ class Controller:
         finally:
             policy.early.dismiss()
             transport.close()
+            if budget:
+                budget.close()
         if settings.flaky_fails:
             session.testsfailed += len(self._tally.flaky)
         return True

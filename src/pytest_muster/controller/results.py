@@ -141,7 +141,7 @@ class Results:
         if is_void:
             if test.was_debugged:
                 self.terminal.say(f"{item.nodeid} {_RESULT_IS_VOID}")
-            return self.plan.again(number, alone=number in self._earlier) if may_retry else None
+            return self._again(number, alone=number in self._earlier) if may_retry else None
         if is_checked and not test.was_cut_short:
             return self._check_children(verdict, test, may_retry=may_retry)
         may_retry &= not test.was_debugged
@@ -156,8 +156,12 @@ class Results:
         # With `-x`, the run must not go on for long after what will probably be its last failure.
         is_suspect = self._retries[-1:] == [number] and number in self._earlier
         if is_suspect and self.publisher.config.option.maxfail and not self.plan.settings.retries:
-            return self.plan.again(self._retries.pop(), alone=True, at_once=True)
+            return self._again(self._retries.pop(), alone=True, at_once=True)
         return None
+
+    def _again(self, number: int, *, alone: bool, at_once: bool = False) -> Task:
+        on_host = self.contention.needs_whole_host(self.plan.ids[number])
+        return self.plan.again(number, alone=alone, at_once=at_once, on_host=on_host)
 
     def _accept(self, verdict: Verdict, test: RunningTest, *, may_retry: bool) -> None:
         number = test.number
@@ -180,7 +184,7 @@ class Results:
 
     def _task_for_check(self, number: int) -> Task:
         at_once = bool(self.publisher.config.option.maxfail)
-        return self.plan.again(number, alone=len(self._earlier[number]) > 1, at_once=at_once)
+        return self._again(number, alone=len(self._earlier[number]) > 1, at_once=at_once)
 
     def _check_children(
         self, verdict: Verdict, test: RunningTest, *, may_retry: bool
@@ -260,12 +264,12 @@ class Results:
         if self._unconfirmed and not self._has_failed_alone:
             del self._unconfirmed[number := min(self._unconfirmed)]
             self._confirming = number
-            return [self.plan.again(number, alone=True)]
+            return [self._again(number, alone=True)]
         for number in sorted(self._unconfirmed):
             self._accept(*self._unconfirmed.pop(number), may_retry=True)
         numbers, self._retries = sorted(self._retries), []
         self._confirming, self._has_failed_alone = None, False
-        tasks, shared = [self.plan.again(number, alone=True) for number in numbers], object()
+        tasks, shared = [self._again(number, alone=True) for number in numbers], object()
         for task in tasks:
             earlier = self._earlier.get(task.test)
             needs_memory = earlier and earlier[-1].attempt.cause in _LACK_OF_MEMORY

@@ -56,6 +56,8 @@ class TestLoop:
         stop = dispatcher.stop_request
         if dispatcher.nodes.unplaceable and not (stop or session.shouldfail):
             session.shouldstop = session.shouldstop or "no node was left that could run some tests"
+        if dispatcher.budget and dispatcher.budget.gave_up and not (stop or session.shouldfail):
+            session.shouldstop = session.shouldstop or dispatcher.budget.gave_up
         reason = stop.reason if stop else str(session.shouldfail or session.shouldstop)
         # Plain pytest would have run these before the test that ended the run.
         has_gaps = any(test < dispatcher.stopped_in for test in results.awaited)
@@ -99,7 +101,7 @@ class TestLoop:
         self.ran_here = True
         self._results.terminal.say(f"tests run in this process, one by one, because {reason}")
         try:
-            InProcess(self._session, self._results).run()
+            InProcess(self._session, self._results, self._dispatcher.budget).run()
         except pytest.exit.Exception as stop:
             self._dispatcher.stop_request = StopRun("exit", stop.msg, stop.returncode)
         except KeyboardInterrupt:

@@ -146,6 +146,8 @@ class Sizer:
     def fit(self, demand: Demand) -> Demand | None:
         """Cut sizes down to the most that there is. Returns None if there are too few GPUs."""
         budgets, ranks = self._budgets, demand.shape.ranks if demand.shape.may_span else 1
+        if demand.cut_from:
+            demand = demand._replace(gpu_memory=demand.cut_from, cut_from=0)
         if budgets.layout(demand):
             return demand
         sizes: list[int | None] = [demand.gpu_memory]
@@ -160,7 +162,7 @@ class Sizer:
         )
         fitted = next(filter(budgets.layout, options), None)
         if fitted and fitted.gpu_memory != demand.gpu_memory:  # Some of its cards may be larger.
-            return fitted._replace(whole_gpus=True)
+            return fitted._replace(cut_from=demand.gpu_memory or 0)
         return fitted
 
 

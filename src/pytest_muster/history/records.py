@@ -23,7 +23,7 @@ Cause = Literal[
 ]
 # The way in which muster ran the test has caused such a failure.
 OUR_CAUSES = ("contention", "warm-children")
-Shortage = Literal["", "slots", "memory", "gpu-memory", "lock"]
+Shortage = Literal["", "slots", "memory", "gpu-memory", "lock", "other-runs"]
 # This matches only pytest's and muster's titles, since tests print lines of dashes too.
 _HEADING = re.compile(
     r"(?m)^-+ ((?:Captured|stacks|last output|failure of|Then,)\b.{0,200}?) -+$\n?"

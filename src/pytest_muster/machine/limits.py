@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,16 +39,43 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
                 yield root / "sys/fs/cgroup" / (controllers and controller) / folder
 
 
-def cores(root: Path = ROOT) -> int:
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
+def affinity() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def _quotas(root: Path) -> Iterator[tuple[int, Path]]:
     for folder in _cgroups("cpu", root):
         quota = _words(folder / "cpu.max") or [
             *_words(folder / "cpu.cfs_quota_us"),
             *_words(folder / "cpu.cfs_period_us"),
         ]
         if len(quota) == 2 and quota[0].isdigit():
-            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
-    return min(limit or 1 for limit in limits)
+            yield math.ceil(int(quota[0]) / int(quota[1])) or 1, folder
+
+
+def cores(root: Path = ROOT) -> int:
+    return min([len(affinity()), *(quota for quota, _ in _quotas(root))])
+
+
+def cpu_group(root: Path = ROOT) -> str:
+    """Names the cgroup whose quota is less than this process's cores, if there is one."""
+    return _tightest(_quotas(root), len(affinity()))
+
+
+def memory_group(root: Path = ROOT) -> str:
+    return _tightest(_memory_limits(root, "memory.max", "memory.limit_in_bytes"), physical_memory())
+
+
+def _tightest(limits: Iterable[tuple[int, Path]], without: int) -> str:
+    limit, folder = min(limits, default=(without, ROOT))
+    # A container sees its cgroup under another path, but with the same inode.
+    return str(folder.stat().st_ino) if limit < without else ""
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def memory(root: Path = ROOT) -> Memory:
@@ -80,16 +107,21 @@ def _free_on_gpus(root: Path) -> int:
     return sum(_counter(node / "meminfo", "MemFree:") for node in without_cores) * 1024
 
 
-def _memory(root: Path, *limit_files: str) -> Memory:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    available = _counter(root / "proc/meminfo", "MemAvailable:") * 1024 or total
+def _memory_limits(root: Path, *limit_files: str) -> Iterator[tuple[int, Path]]:
     for folder in _cgroups("memory", root):
         words = (word for name in limit_files for word in _words(folder / name))
         if limit := min(map(int, filter(str.isdigit, words)), default=0):
-            # The page cache counts as usage, but the kernel frees it on demand.
-            used = _counter(folder / "memory.stat", *_IN_USE)
-            total = min(total, limit)
-            available = min(available, max(0, limit - used))
+            yield limit, folder
+
+
+def _memory(root: Path, *limit_files: str) -> Memory:
+    total = physical_memory()
+    available = _counter(root / "proc/meminfo", "MemAvailable:") * 1024 or total
+    for limit, folder in _memory_limits(root, *limit_files):
+        # The page cache counts as usage, but the kernel frees it on demand.
+        used = _counter(folder / "memory.stat", *_IN_USE)
+        total = min(total, limit)
+        available = min(available, max(0, limit - used))
     return Memory(total, min(total, available))
 
 

@@ -7,6 +7,7 @@ cannot wait for an answer: to kill a worker before its container runs out of RAM
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -25,7 +26,7 @@ from pytest_muster.node.host import Host
 from pytest_muster.node.sampler import GpuReleaseWaiter, SampledGang, SampledTest, Sampler
 from pytest_muster.node.templates import Templates
 from pytest_muster.processes import output
-from pytest_muster.processes.reaper import Exited
+from pytest_muster.processes.reaper import Exited, Hold
 from pytest_muster.processes.supervisor import GangProcesses, Gone, Template
 from pytest_muster.protocol import messages
 from pytest_muster.protocol.messages import AgentEvent, ExitEvidence, GangEvent, NodeCommand
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 _FORWARD_OUTPUT_EVERY = 0.1
 _ECHO_EVERY = 0.01
 _WAIT_FOR_LINE = 0.5
+_STEPS_OF_A_GPU = 64
 _KILLING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -155,6 +157,8 @@ class NodeAgent:
         early: EarlyWorkers | None = None,
     ) -> None:
         """`invocation` is called once, when the first gang starts."""
+        self.held_open: int | None = None  # a descriptor that each gang keeps open while it lives
+        self.longest_pause = math.inf  # in `poll`
         self._early = early
         self._host = host
         self._driver = driver
@@ -171,6 +175,7 @@ class NodeAgent:
         self._kernel_kills = limits.out_of_memory_kills()
         self._output_due = self._usage_due = 0.0
         self._shared_free = 0  # as last reported
+        self._not_ours: list[int] = []
 
     def execute(self, number: int, command: NodeCommand) -> None:
         if isinstance(command, messages.StartRanks):
@@ -226,6 +231,8 @@ class NodeAgent:
             folder = self._supervisor.new_folder(str(number))
             template = self._templates.get(recipe)
             processes = self._supervisor.start_workers(template, folder, len(ranks), spec)
+        if self.held_open is not None:
+            processes.reaper.try_send(Hold(), [self.held_open])
         leased = spec.visible_gpus[: max(1, spec.gpus_per_rank * len(ranks))]
         self._sampler.owners.tenants.add(tenant := Tenant(len(ranks), leased, spec.visible_gpus))
         self._gangs[number] = self._living[processes] = LocalGang(
@@ -243,7 +250,7 @@ class NodeAgent:
         for gang in [gang for gang in self._living.values() if gang.at_prompt]:
             pause = _ECHO_EVERY
             yield from gang.new_screens()
-        timeout = 0 if sampler.has_samples or self._answers else pause
+        timeout = 0 if sampler.has_samples or self._answers else min(pause, self.longest_pause)
         for processes, index, data in self._supervisor.poll(timeout):
             while self._answers:
                 yield self._answers.popleft()
@@ -259,12 +266,21 @@ class NodeAgent:
             self._output_due = now + _FORWARD_OUTPUT_EVERY
             for gang in list(self._living.values()):
                 yield from gang.new_output()
-        # A small /dev/shm fills and empties between two reports, so each large step gets one.
-        shared = room.shared_memory()
-        if now >= self._usage_due or abs(shared.free - self._shared_free) > shared.total // 16:
-            self._usage_due, self._shared_free = now + self._usage_every, shared.free
-            yield sampler.usage()._replace(
-                room=room.of_host(), is_short_of_ram=self._ram_guard.is_short
+        yield from self._usage_if_due(now)
+
+    def _usage_if_due(self, now: float) -> Iterator[messages.NodeUsage]:
+        """A large step is reported at once. A small /dev/shm fills and empties within a period."""
+        shared, not_ours = room.shared_memory(), self._sampler.not_ours()
+        steps = [
+            size * _STEPS_OF_A_GPU // (gpu.total or 1)
+            for gpu, (size, _) in zip(self._host.gpus, not_ours, strict=False)
+        ]
+        has_stepped = abs(shared.free - self._shared_free) > shared.total // 16
+        if now >= self._usage_due or has_stepped or steps != self._not_ours:
+            self._usage_due = now + self._usage_every
+            self._shared_free, self._not_ours = shared.free, steps
+            yield self._sampler.usage()._replace(
+                room=room.of_host(), is_short_of_ram=self._ram_guard.is_short, not_ours=not_ours
             )
 
     def _receive(self, gang: LocalGang, rank: int, data: Any) -> Iterator[GangEvent]:

@@ -8,7 +8,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pytest_muster.machine.gpus import Gpu
@@ -63,6 +63,7 @@ class GpuOwners:
         self.tenants: set[Tenant] = set()
         self.outsiders = set(first.listed())  # These were there before the run.
         self.ids_match = False  # The driver has been seen to name a process by our id for it.
+        self._lists_us = False  # It has been seen to list a process of ours, by whichever id.
         self._gpus = gpus
         self._suspects: dict[tuple[str, int], set[Tenant]] = {}  # of each entry with another id
         self._floors: dict[str, int] = {}  # what no entry accounts for, and no gang holds
@@ -73,6 +74,7 @@ class GpuOwners:
         """`testing` are the tenants whose present test ran throughout the reading."""
         listed = reading.listed().keys()
         self.ids_match |= any(listed & tenant.pids for tenant in self.tenants)
+        self._lists_us |= self.ids_match or any(listed & each.aliases for each in self.tenants)
         self.outsiders &= listed if len(reading.free) == len(self._gpus) else self.outsiders
         for tenant in testing:
             tenant.test.has_descendants = tenant.has_descendants
@@ -137,6 +139,30 @@ class GpuOwners:
             self._floors[gpu.uuid] = size
         taken = size - self._floors.setdefault(gpu.uuid, size)
         return taken if taken > _NOISE else 0
+
+    def not_ours(self, gpu: Gpu, reading: Reading) -> tuple[int, int]:
+        """Returns the least and the most that processes other than the gangs' hold on a GPU."""
+        uuid, rows = gpu.uuid, reading.processes.get(gpu.uuid)
+        if uuid not in reading.free:
+            return 0, gpu.total
+        used, tenants = gpu.total - reading.free[uuid], self.tenants
+        if not any(uuid in tenant.visible for tenant in tenants):
+            return used, used
+        sizes = {pid: size or 0 for pid, size in (rows or {}).items()}
+        ours = {pid for tenant in tenants for pid in tenant.pids | tenant.aliases}
+        foreign = self.foreign(uuid, sizes.keys() - ours)
+        most = max(0, used - sum(size for pid, size in sizes.items() if pid in ours))
+        least = sum(sizes[pid] for pid in foreign)
+        # In some containers the driver lists nobody, so what it leaves out may be anybody's.
+        if self._lists_us and rows is not None and None not in rows.values():
+            least += max(0, used - sum(sizes.values()))
+        return min(least, most), most
+
+    def foreign(self, gpu: str, pids: Iterable[int]) -> set[int]:
+        """Returns those of the unknown processes on a GPU that no gang can have started."""
+        if self.ids_match:
+            return set(pids)
+        return {pid for pid in pids if self.tenants.isdisjoint(self._suspects.get((gpu, pid), ()))}
 
     def hear(self, tenant: Tenant, usage: Usage) -> None:
         """A rank has ended its test, and says where it has contexts and who it is."""

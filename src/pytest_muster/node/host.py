@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_muster.config.settings import LEASED_GPUS, LEASED_MEMORY
@@ -25,6 +26,12 @@ class Host(NamedTuple):
     name: str = ""  # Only a cluster's node has a name and an address.
     address: str = ""
     sign_of_a_gpu: str = ""  # on a machine where none can be used
+
+    def with_gpu_memory(self, sizes: tuple[int, ...]) -> Host:
+        """A GPU's `free` only grows, so that no test's lack of memory goes unnoticed."""
+        pairs = zip(self.gpus, sizes, strict=True)
+        gpus = tuple(replace(gpu, free=max(gpu.free, size)) for gpu, size in pairs)
+        return self._replace(capacity=self.capacity._replace(gpus=sizes), gpus=gpus)
 
 
 def detect_host(driver: Driver | None, cores: int, slots: int, budget: int | None) -> Host:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ from pytest_muster.util.clock import monotonic
 _REST_FACTOR = 20  # Sampling RAM rests this many times as long as the last sample took.
 _PERIOD, _QUICK_PERIOD = 0.1, 0.02
 _STAY_QUICK = 5.0  # Once a test has started processes, the next may start some that end at once.
+# The driver's answers, and the lists of processes, are from slightly different moments.
+_READINGS_TO_AGREE = 3
 _TO_FREE_MEMORY = 30.0
 _TO_FREE_UNATTRIBUTED_MEMORY = 3.0
 
@@ -85,6 +88,8 @@ class Sampler:
         self.owners = GpuOwners(gpus, self.reading)
         self._due = self._ram_due = self._quick_until = 0.0
         self._taken: list[tuple[SampledGang, SampledTest, _RamSample]] = []
+        self._not_ours: deque[list[tuple[int, int]]] = deque(maxlen=_READINGS_TO_AGREE)
+        self.awaits_release = False  # What dead gangs still hold looks like another program's.
         self._available_at_first = limits.memory().available
 
     @property
@@ -95,12 +100,20 @@ class Sampler:
         used = (gpu.total - self.reading.free.get(gpu.uuid, gpu.total) for gpu in self.gpus)
         return NodeUsage(max(0, self._available_at_first - limits.memory().available), tuple(used))
 
-    def held_by_our_processes(self, reading: Reading) -> int:
-        """Returns the bytes of the listed processes that are known to be the run's."""
+    def not_ours(self) -> tuple[tuple[int, int], ...]:
+        """Returns the least and the most that other processes hold on each GPU."""
+        if len(self._not_ours) < _READINGS_TO_AGREE:
+            return ()
+        by_gpu = zip(*self._not_ours, strict=True)
+        return tuple((min(low for low, _ in each), max(up for _, up in each)) for each in by_gpu)
+
+    def explained(self, reading: Reading) -> int:
+        """Returns the bytes of the newly listed processes that no dead gang can have started."""
         owners, sizes = self.owners, reading.listed()
-        aliases = {pid for tenant in owners.tenants for pid in tenant.aliases}
-        ours = sizes.keys() - owners.outsiders if owners.ids_match else aliases
-        return sum(sizes.get(pid, 0) for pid in ours)
+        known = {pid for tenant in owners.tenants for pid in tenant.aliases}
+        for gpu, rows in reading.processes.items():
+            known |= owners.foreign(gpu, (rows or {}).keys() - owners.outsiders)
+        return sum(sizes.get(pid, 0) for pid in known)
 
     def take(self, gangs: Collection[SampledGang], now: float) -> None:
         if now < self._due:
@@ -140,6 +153,8 @@ class Sampler:
             self._observed = reading
             testing = [gang.tenant for gang, test, _ in taken if test.began <= reading.began]
             self.owners.observe(reading, testing)
+            bounds = (self.owners.not_ours(gpu, reading) for gpu in self.gpus)
+            self._not_ours.append([(0 if self.awaits_release else low, up) for low, up in bounds])
         for gang, test, sizes in taken:
             for rank in test.ranks & sizes.ranks.keys():
                 test.own_ram[rank] = max(sizes.ranks[rank], test.own_ram.get(rank, 0))
@@ -202,11 +217,13 @@ class GpuReleaseWaiter:
         """`held` is what the gang may have held on a GPU."""
         pids = gang.gpu_pids | set(gang.processes.pids) | gang.tenant.aliases
         self._awaited[gang] = _Awaited(pids, held, monotonic())
+        self._sampler.awaits_release = True
 
     def freed(self, now: float) -> Iterator[GangEvent]:
         for gang, awaited in list(self._awaited.items()):
             if (complaint := self._outcome(awaited, now)) is not None:
                 del self._awaited[gang]
+                self._sampler.awaits_release = bool(self._awaited)
                 self._sampler.owners.tenants.discard(gang.tenant)
                 yield GangEvent(gang.number, gang.ranks[0], GpuMemoryFreed(complaint))
 
@@ -225,5 +242,5 @@ class GpuReleaseWaiter:
         free = sum(reading.free.get(gpu.uuid, gpu.free) for gpu in sampler.gpus)
         awaited.free = free if awaited.free is None else awaited.free
         taken = sum(gpu.free for gpu in sampler.gpus) - free
-        unexplained = taken - sampler.held_by_our_processes(reading)
+        unexplained = taken - sampler.explained(reading)
         return None if unexplained > held // 4 and free < awaited.free + held // 2 else ""

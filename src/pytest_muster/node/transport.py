@@ -57,12 +57,12 @@ class LocalTransport:
             ) from None
         self.hosts = [detect_host(driver, settings.cores, settings.slots, settings.memory)]
         self.shared_temp: Path | None = None
-        self._agent = NodeAgent(self.hosts[0], driver, templates, invocation, _USAGE_EVERY, early)
-        self._supervisor = templates.supervisor
+        self.agent = NodeAgent(self.hosts[0], driver, templates, invocation, _USAGE_EVERY, early)
+        self.supervisor = templates.supervisor
 
     def send(self, node: int, gang: int, command: NodeCommand) -> None:
         try:
-            self._agent.execute(gang, command)
+            self.agent.execute(gang, command)
         except OSError as error:
             if error.errno not in _LIMITS:
                 raise
@@ -70,15 +70,15 @@ class LocalTransport:
             raise pytest.UsageError(reason) from None
 
     def poll(self) -> Iterator[NodeEvent]:
-        return self._agent.poll()
+        return self.agent.poll()
 
     def dismiss(self, node: int) -> None:
         self.close()
 
     def gather_coverage(self) -> None:
-        if self._supervisor.has_folder:
-            coverage.add_data_of_workers(self._supervisor.folder)
+        if self.supervisor.has_folder:
+            coverage.add_data_of_workers(self.supervisor.folder)
 
     def close(self) -> None:
         self.gather_coverage()
-        self._supervisor.close()
+        self.supervisor.close()

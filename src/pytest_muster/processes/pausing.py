@@ -43,6 +43,18 @@ class Pauser:
     def __init__(self, processes: Callable[[], Iterable[int]]) -> None:
         self._processes = processes
         self._pid = os.getpid()
+        self.on_pause: Callable[[], None] | None = None
+        self._is_postponing = self._is_due = False
+
+    def postpone(self) -> None:
+        """Do not stop until `allow` is called, since other programs wait for this one."""
+        self._is_postponing = True
+
+    def allow(self) -> None:
+        self._is_postponing = False
+        if self._is_due:
+            self._is_due = False
+            self._pause(signal.SIGTSTP, None)
 
     def install(self) -> None:
         if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
@@ -55,6 +67,9 @@ class Pauser:
                 signal.signal(signal.SIGTSTP, signal.SIG_DFL)
 
     def _pause(self, number: int, frame: FrameType | None) -> None:
+        if self._is_postponing:
+            self._is_due = True
+            return
         is_owner, began = os.getpid() == self._pid, clock.monotonic()
         stopped: list[int] = []
         try:
@@ -66,6 +81,8 @@ class Pauser:
                 stopped += running
                 for pid in running:
                     tree.send_signal(pid, signal.SIGSTOP)
+            if is_owner and self.on_pause:
+                self.on_pause()
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         finally:

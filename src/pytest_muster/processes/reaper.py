@@ -35,6 +35,10 @@ class Exited(NamedTuple):
     code: int  # negative for a signal
 
 
+class Hold(NamedTuple):
+    """Carries a descriptor that is to stay open for as long as any process of the gang lives."""
+
+
 class Forked(NamedTuple):
     """What a rank's new process inherits from the reaper."""
 
@@ -104,7 +108,7 @@ def start_ranks(folder: str, descriptors: Sequence[int], shared: Sequence[int]) 
         for descriptor in *descriptors[1:], *shared:
             os.close(descriptor)
         channel.try_send(Spawned(reaper, tuple(living)))
-        while living and not watcher.wait():
+        while living and not (watcher.wait() and _is_dismissed(channel)):
             for pid, code in tree.reap():
                 if pid in living:
                     channel.try_send(Exited(living.pop(pid), code))
@@ -115,3 +119,10 @@ def start_ranks(folder: str, descriptors: Sequence[int], shared: Sequence[int]) 
     tree.kill_descendants()
     leftovers.remove(folder)
     os._exit(0)
+
+
+def _is_dismissed(channel: Channel) -> bool:
+    try:
+        return not isinstance(channel.receive()[0], Hold)
+    except EOFError:
+        return True

@@ -104,7 +104,7 @@ class Supervisor:
         self._interpreters: list[subprocess.Popen[bytes]] = []
         self._gangs: set[GangProcesses] = set()
         self._selector = selectors.PollSelector()  # Forks would share an epoll object.
-        self._pauser = pausing.Pauser(self._processes_of_gangs)
+        self.pauser = pausing.Pauser(self._processes_of_gangs)
         self._common: int | None = None
 
     @functools.cached_property
@@ -198,7 +198,7 @@ class Supervisor:
     def start(
         self, parent: Template, folder: Path, ranks: int, shared: Sequence[int] = ()
     ) -> GangProcesses:
-        self._pauser.install()
+        self.pauser.install()
         _allow_open_files(sum(len(gang.channels) for gang in self._gangs) + ranks)
         pairs = [socket_pair() for _ in range(1 + ranks)]
         reaper, *channels = (Channel(ours) for ours, _ in pairs)
@@ -267,7 +267,7 @@ class Supervisor:
     def close(self) -> None:
         if os.getpid() != self._pid:  # A forked template runs the owner's clean-up as it unwinds.
             return
-        self._pauser.remove()
+        self.pauser.remove()
         if self._common is not None:
             os.close(self._common)
             self._common = None

@@ -398,6 +398,7 @@ class NodeUsage(NamedTuple):
     node: int = 0
     room: Room | None = None  # of RAM and shared memory
     is_short_of_ram: bool = False  # Running out there would end or stall the whole run.
+    not_ours: tuple[tuple[int, int], ...] = ()  # the least and the most of each device's use
 
 
 class NodeConnected(NamedTuple):

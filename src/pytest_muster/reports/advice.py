@@ -21,6 +21,7 @@ _LABELS: dict[Use, str] = {
     "gpu-memory": "GPU memory",
     "memory": "RAM",
     "lock": "Locks",
+    "other-runs": "Other runs on this host",
     "between": "Time between tests",
     "idle": "Idle slots",
     "longest": "The longest test",
@@ -34,6 +35,11 @@ _FIXED_ADVICE = {
         "Slots stood idle while tests waited for a lock.",
         "Give each worker its own copy of what the lock guards, by `worker_id`, or name"
         " narrower locks in `needs(locks=...)`.",
+    ),
+    "other-runs": (
+        "Tests waited for slots, memory or locks that other runs on this host held.",
+        "`muster top` shows who has them. Runs that are given different cores and GPUs wait only"
+        " for each other's locks and RAM.",
     ),
     "between": (
         "Slots were taken by processes that were starting or ending, or by tests that take"

@@ -7,18 +7,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from pytest_muster.history.records import UsagePeriod
 from pytest_muster.reports.timeline import Bar, SegmentLayout, Timeline
 
 Use = Literal[
     "tests", "fixtures", "start-up", "longest", "gpu-memory", "memory", "lock", "between", "idle",
-    "retries", "shutdown", "unrecorded",
+    "other-runs", "retries", "shutdown", "unrecorded",
 ]  # fmt: skip
 Shares = dict[Use, float]
 
-_SHORTAGES: tuple[Literal["gpu-memory", "memory", "lock"], ...] = ("gpu-memory", "memory", "lock")
+_Lack = Literal["gpu-memory", "memory", "lock", "other-runs"]
+_SHORTAGES: tuple[_Lack, ...] = get_args(_Lack)
 PYTESTS_OWN_TIME = 0.005  # for one test, at most
 _NEARLY_ALL = 0.9
 _JUST_BEFORE = 0.5
@@ -45,13 +46,14 @@ def _first_attempts(bars: Sequence[Bar]) -> list[Bar]:
 
 
 def _uses(segment: SegmentLayout, *, is_complete: bool) -> Iterable[tuple[Use, float]]:
+    ending: Use = "shutdown" if is_complete else "unrecorded"
     if not segment.bars:
         yield "start-up", segment.collected - segment.start
-        yield "shutdown" if is_complete else "unrecorded", segment.end - segment.collected
+        yield from _or_other_runs(ending, segment, segment.collected, segment.end)
         return
     slots, first, end = _slots(segment), segment.bars[0].start, max(bar.end for bar in segment.bars)
-    yield "start-up", first - segment.start
-    yield "shutdown" if is_complete else "unrecorded", segment.end - end
+    yield from _or_other_runs("start-up", segment, segment.start, first)
+    yield from _or_other_runs(ending, segment, end, segment.end)
 
     # The three spans are: while tests wait to start, while the last ones end, and the retries.
     firsts = _first_attempts(segment.bars)
@@ -65,7 +67,7 @@ def _uses(segment: SegmentLayout, *, is_complete: bool) -> Iterable[tuple[Use, f
     fixtures = min(setups, sum(works))
     yield "fixtures", fixtures
     yield "tests", sum(works) - fixtures
-    yield "retries", end - all_ended
+    yield from _or_other_runs("retries", segment, all_ended, end)
     if not firsts:
         return
     last = last_to_end(firsts)
@@ -87,6 +89,15 @@ def _uses(segment: SegmentLayout, *, is_complete: bool) -> Iterable[tuple[Use, f
         yield max(causes, key=causes.__getitem__), trailing  # The last test was typical.
     else:
         yield "longest" if is_complete else "unrecorded", trailing
+
+
+def _or_other_runs(
+    use: Use, segment: SegmentLayout, start: float, end: float
+) -> Iterable[tuple[Use, float]]:
+    """Divide a span between its usual use and the wait for other runs on the host."""
+    waited = _slot_time(segment.usage, start, end, _slots(segment))[0]["other-runs"]
+    yield "other-runs", waited
+    yield use, end - start - waited
 
 
 def _is_much_longer(bar: Bar, bars: Sequence[Bar]) -> bool:

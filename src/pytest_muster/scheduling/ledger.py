@@ -45,8 +45,8 @@ def gpu_charge(demand: Demand, size: int, device: int, nodes: Nodes, room_for_ot
         # An estimate of nothing may be wrong. One byte keeps such a test off a card that is leased
         # whole, and the sliver that other estimates leave lets it run beside those.
         return estimate - estimate // 1024 or 1
-    is_alone = size and (demand.whole_gpus or demand.gpu_memory > whole * _NEARLY_ALL)
-    return whole if is_alone else min(size, whole)
+    is_alone = demand.whole_gpus or demand.cut_from or demand.gpu_memory > whole * _NEARLY_ALL
+    return whole if size and is_alone else min(size, whole)
 
 
 def lease_for(

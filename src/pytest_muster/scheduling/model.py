@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pytest_muster.scheduling.claims import Want
+
 
 class GpuKind(NamedTuple):
     architecture: object = None  # Code that runs on one GPU runs on all for which this is equal.
@@ -48,6 +50,8 @@ class Demand(NamedTuple):
     any_kind_of_gpu: bool = False  # Its devices need not be like the node's first.
     has_collectives: bool = False  # Its devices wait for each other, as under NCCL.
     processes: int = 1  # Each rank takes a slot for each of these, and no more threads for it.
+    cut_from: int = 0  # It asked for this much GPU memory, and gets all that is left instead.
+    tolerates_other_runs: bool = False  # Though exclusive, it shares cores and RAM with them.
 
 
 @dataclass(slots=True)
@@ -144,6 +148,14 @@ class NodeLost(NamedTuple):
     at: float = 0.0
 
 
+class GpusResized(NamedTuple):
+    """Programs other than muster now leave so much of a node's GPUs."""
+
+    node: int
+    gpus: tuple[int, ...]
+    at: float = 0.0
+
+
 class RunStopped(NamedTuple):
     at: float = 0.0
 
@@ -161,6 +173,7 @@ Event = (
     | GangEnded
     | NodeJoined
     | NodeLost
+    | GpusResized
     | RunStopped
     | TimePassed
 )
@@ -214,9 +227,17 @@ class Suspected:
 
 @dataclass(frozen=True, slots=True)
 class Unplaceable:
-    """No node that is left can hold these tasks. They are handed back, unfinished."""
+    """These tasks were sized for other nodes than there are now. They are handed back."""
 
     tasks: list[Task]
 
 
-Command = StartGang | Give | Park | Recall | Finish | Suspected | Unplaceable
+@dataclass(frozen=True, slots=True)
+class GaveUp:
+    """A paused run has kept these tasks waiting for too long. They are handed back."""
+
+    tasks: list[Task]
+    want: Want
+
+
+Command = StartGang | Give | Park | Recall | Finish | Suspected | Unplaceable | GaveUp

@@ -56,6 +56,11 @@ class Nodes:
         self.living.remove(node)
         self._layouts.clear()
 
+    def resize(self, node: int, gpus: tuple[int, ...]) -> None:
+        self.capacities[node] = self.capacities[node]._replace(gpus=gpus)
+        self.gpus[self.devices[node].start : self.devices[node].stop] = gpus
+        self._layouts.clear()
+
     def total(self) -> Capacity:
         """All the living nodes, as if they were one."""
         each = [self.capacities[node] for node in self.living]

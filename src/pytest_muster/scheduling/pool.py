@@ -2,58 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal
 
+from pytest_muster.scheduling.claims import MEMORY
+from pytest_muster.scheduling.estimates import GpuSizeEstimator
 from pytest_muster.scheduling.ledger import Lease, Ledger, gpu_charge, lease_for, slots_for
 from pytest_muster.scheduling.model import Capacity, Demand, Placement, Task
 from pytest_muster.scheduling.nodes import Nodes, NodeShare
 from pytest_muster.scheduling.queues import Gang, Queue
-
-_MARGIN = 1.25  # the estimate, as a multiple of the highest peak
-_TESTS_TO_ASSUME_NO_GPU = 5  # tests in a row that used no GPU
-
-
-@dataclass(slots=True)
-class _Peaks:
-    count: int = 0
-    peak: int = 0
-
-
-class GpuSizeEstimator:
-    """Estimates the GPU memory of tests that declare none.
-
-    The estimate starts at a whole GPU. It shrinks as tests of the same file are measured, or those
-    of other files if there are none.
-    """
-
-    def __init__(self, largest_gpu: int) -> None:
-        self.largest_gpu = largest_gpu
-        self.context = 0  # what tests have been seen to leave on GPUs that they had not leased
-        self._overall = _Peaks()
-        self._by_file: defaultdict[str, _Peaks] = defaultdict(_Peaks)
-
-    def observe(self, file: str, peak: int) -> None:
-        for seen in self._overall, self._by_file[file]:
-            seen.count += 1
-            seen.peak = max(seen.peak, peak)
-
-    def observe_context(self, size: int) -> bool:
-        """Returns whether the estimate has grown. Much more than a context is one test's doing."""
-        before, self.context = self.context, max(self.context, min(size, self.largest_gpu // 8))
-        return self.context > before
-
-    def estimate(self, file: str) -> int:
-        seen = self._by_file.get(file, self._overall)
-        if not self._overall.peak:
-            seen = self._overall
-        if not seen.peak:
-            return self.largest_gpu >> seen.count if seen.count < _TESTS_TO_ASSUME_NO_GPU else 0
-        # A low estimate costs a retry on an empty machine, so the estimate shrinks slowly.
-        cautious = self.largest_gpu // (1 + seen.count // 3)
-        return min(self.largest_gpu, max(int(seen.peak * _MARGIN), cautious))
+from pytest_muster.scheduling.sharing import Sharing
 
 
 class Pool:
@@ -63,7 +21,8 @@ class Pool:
     Queues of lower priority may still use ("backfill") whatever lies outside the reservation.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sharing: Sharing | None = None) -> None:
+        self._sharing = sharing
         self.nodes = Nodes()
         self.free = Ledger()
         self.estimator = GpuSizeEstimator(0)
@@ -86,6 +45,33 @@ class Pool:
         self.nodes.remove(node)
         self.free.slots[node] -= self.nodes.capacities[node].slots
         self._reserved_for = None
+
+    def resize(self, node: int, gpus: tuple[int, ...], gangs: Iterable[Gang]) -> None:
+        """A gang that has a whole GPU keeps the whole of it."""
+        before = list(self.nodes.gpus)
+        self.nodes.resize(node, gpus)
+        after = self.nodes.gpus
+        for device in self.nodes.devices[node]:
+            self.free.gpus[device] += after[device] - before[device]
+        self.estimator.largest_gpu, self._reserved_for = max(after), None
+        if self._sharing:
+            self._sharing.resize(gpus)
+
+        def resized(lease: Lease) -> Lease:
+            sizes = [(d, after[d] if 0 < size >= before[d] else size) for d, size in lease.gpus]
+            return lease._replace(gpus=tuple(sizes))
+
+        for gang in gangs:
+            if gang.lease:
+                gang.is_resized |= any(before[d] != after[d] for d, _ in gang.lease.gpus)
+                self.set_lease(gang, resized(gang.lease))
+            elif gang.idle_charge and not self.nodes.single_process_gpus.isdisjoint(gang.devices):
+                self.set_idle_charge(gang, resized(gang.idle_charge))
+
+    @property
+    def shared(self) -> Sharing | None:
+        """The sharing of the host, while there is another run to share it with."""
+        return self._sharing if self._sharing and self._sharing.others else None
 
     def set_short_of_ram(self, node: int, is_short: bool) -> None:
         """While a node is short, a gang is placed there only if no other is at work."""
@@ -141,15 +127,26 @@ class Pool:
             lock for each in (self.free, self._backfill) for lock, n in each.locks.items() if n
         }
         most_free = max([0, *map(min, self.free.gpus, self._backfill.gpus)])
+        if shared := self.shared:
+            most_free = min(most_free, max([0, *map(shared.free_on, range(len(self.nodes.gpus)))]))
         return most_free, len(self.nodes.gpus) - sum(isinstance(lock, int) for lock in taken)
 
-    def blocks_reservation(self, gang: Gang) -> bool:
-        """Whether a gang holds what the reserving queue is waiting for."""
+    def must_give_way(self, gang: Gang) -> bool:
+        """Whether a gang holds what the reserving queue, another run or a program should have."""
         assert gang.lease
-        return self._backfills(gang.queue) and not self._backfill.fits(gang.lease, taken=True)
+        if self._backfills(gang.queue) and not self._backfill.fits(gang.lease, taken=True):
+            return True
+        if gang.is_resized:
+            demand = gang.queue.demand
+            is_suited = self.is_well_placed(gang, demand, demand.gpu_memory or 0)
+            if not (is_suited and self.free.fits(gang.lease, taken=True)):
+                return True
+        return self.shared is not None and self.shared.must_give_way(gang)
 
-    def scarcest(self) -> Literal["", "slots", "memory", "gpu-memory", "lock"]:
+    def scarcest(self) -> Literal["", "slots", "memory", "gpu-memory", "lock", "other-runs"]:
         """What the reserving queue is waiting for."""
+        if self.shared and self.shared.wants:
+            return "other-runs"
         if not (layout := self._reserved_for and self.nodes.layout(self._reserved_for.demand)):
             return ""
         (demand, suitable, _), free = layout[0], self.free
@@ -164,10 +161,21 @@ class Pool:
 
     # Placing a gang
 
-    def fits(self, queue: Queue, lease: Lease) -> bool:
-        return self.free.fits(lease) and (not self._backfills(queue) or self._backfill.fits(lease))
+    def fits(self, queue: Queue, lease: Lease, *, as_if_alone: bool = False) -> bool:
+        if not self.free.fits(lease) or (self._backfills(queue) and not self._backfill.fits(lease)):
+            return False
+        return as_if_alone or not (self.shared and self.shared.lacks(queue, lease))
 
-    def place(self, queue: Queue, gpu_memory: int) -> tuple[Placement, ...] | None:
+    def lease_if_alone(self, queue: Queue, task: Task) -> Lease | None:
+        """The lease that a new gang could have now, if the host had no other run."""
+        size = self.gpu_size(queue, task)
+        if (placements := self.place(queue, size, as_if_alone=True)) is None:
+            return None
+        return lease_for(queue.demand, size, placements, self.nodes, self._elsewhere(queue.demand))
+
+    def place(
+        self, queue: Queue, gpu_memory: int, *, as_if_alone: bool = False
+    ) -> tuple[Placement, ...] | None:
         """Where a new gang could go now: on the emptiest nodes, and their emptiest GPUs."""
         placements: dict[int, Placement] = {}
         free = self.free.slots
@@ -179,9 +187,12 @@ class Pool:
                 if node in self._short_of_ram and free[node] < self.nodes.capacities[node].slots:
                     continue
                 without_gpus = lease_for(share.demand, 0, [Placement(node, ranks)], self.nodes)
-                if node in placements or not self.fits(queue, without_gpus):
+                if node in placements or not self.fits(
+                    queue, without_gpus, as_if_alone=as_if_alone
+                ):
                     continue
-                if (devices := self._choose_devices(queue, node, share, gpu_memory)) is not None:
+                devices = self._choose_devices(queue, node, share, gpu_memory, as_if_alone)
+                if devices is not None:
                     placements[node] = Placement(node, ranks, devices)
                     break
             else:
@@ -209,7 +220,7 @@ class Pool:
         )
 
     def _choose_devices(
-        self, queue: Queue, node: int, share: NodeShare, gpu_memory: int
+        self, queue: Queue, node: int, share: NodeShare, gpu_memory: int, as_if_alone: bool
     ) -> tuple[int, ...] | None:
         if not (count := share.demand.shape.gpus):
             return ()
@@ -225,14 +236,23 @@ class Pool:
             charge = gpu_charge(demand, gpu_memory, device, nodes, room)
             if charge and available < charge:
                 continue
-            if not (demand.has_collectives and (free.locks.get(device) or limit.locks.get(device))):
-                candidates.append((-available, free.users[device], device))
+            if demand.has_collectives and (free.locks.get(device) or limit.locks.get(device)):
+                continue
+            delay = 0
+            if shared := self.shared:
+                locks = frozenset([device] if demand.has_collectives else [])
+                if shared.lacks(queue, Lease(gpus=((device, charge),), locks=locks)):
+                    delay = 1 if charge <= shared.beside_paused_runs(device) else 2
+                available = min(available, shared.free_on(device))
+            if as_if_alone or not delay:
+                candidates.append((delay, -available, free.users[device], device))
         if len(candidates) < count:
             return None
         devices = tuple(sorted(device for *_, device in sorted(candidates)[:count]))
         if elsewhere:
             placement = Placement(node, demand.shape.ranks, devices)
-            if not self.fits(queue, lease_for(demand, gpu_memory, [placement], nodes, elsewhere)):
+            lease = lease_for(demand, gpu_memory, [placement], nodes, elsewhere)
+            if not self.fits(queue, lease, as_if_alone=as_if_alone):
                 return None
         return devices
 
@@ -246,6 +266,8 @@ class Pool:
             if lease:
                 ledger.take(lease)
         gang.lease = lease
+        if self._sharing:
+            self._sharing.note_lease(gang, lease)
 
     def set_idle_charge(self, gang: Gang, idle_charge: Lease | None) -> None:
         if gang.idle_charge:
@@ -253,19 +275,29 @@ class Pool:
         if idle_charge:
             self._idle.take(idle_charge)
         gang.idle_charge = idle_charge
+        if self._sharing:
+            self._sharing.note_idle_charge(gang, idle_charge)
+
+    def held_on_gpus(self, node: int) -> list[int]:
+        sizes, free, idle = self.nodes.gpus, self.free.gpus, self._idle.gpus
+        return [sizes[device] - free[device] - idle[device] for device in self.nodes.devices[node]]
 
     def shortage(self, lease: Lease) -> tuple[list[int], list[int]]:
         """The nodes and the GPUs where idle or exiting gangs still hold this lease's memory."""
-        idle, free = self._idle, self.free
-        return [
+        idle, free, shared = self._idle, self.free, self.shared
+        nodes = [
             node
             for node, _, _ in lease.node_slots
-            if idle.memory[node] and free.memory[node] + idle.memory[node] < 0
-        ], [
-            device
-            for device, size in lease.gpus
-            if size and idle.gpus[device] and free.gpus[device] + idle.gpus[device] < 0
+            if (idle.memory[node] and free.memory[node] + idle.memory[node] < 0)
+            or (shared and shared.is_overdrawn_by_idle(MEMORY))
         ]
+        devices = [
+            device
+            for device in (device for device, size in lease.gpus if size)
+            if (idle.gpus[device] and free.gpus[device] + idle.gpus[device] < 0)
+            or (shared and shared.is_overdrawn_by_idle(shared.gpu(device)))
+        ]
+        return nodes, devices
 
     def lease_to_run(self, queue: Queue, task: Task, gang: Gang) -> Lease | None:
         """The lease that a gang needs to run a task. None if it has retained too much memory."""
@@ -281,8 +313,13 @@ class Pool:
         return lease._replace(memory=max(lease.memory + held.surplus_memory, held.memory))
 
     def gpu_size(self, queue: Queue, task: Task) -> int:
-        size = queue.demand.gpu_memory
-        return self.estimator.estimate(task.file) if size is None else size
+        if (size := queue.demand.gpu_memory) is not None:
+            return size
+        size = self.estimator.estimate(task.file)
+        if shared := self.shared:  # A mere guess is no reason to wait for a paused run.
+            rest = max([0, *map(shared.beside_paused_runs, range(len(self.nodes.gpus)))])
+            size = min(size, rest or size)
+        return size
 
     def _elsewhere(self, demand: Demand) -> int:
         return self.estimator.context if demand.gpu_elsewhere is None else demand.gpu_elsewhere
@@ -297,7 +334,7 @@ class Pool:
         """Give a working gang another lease, if that fits now. Returns whether it did."""
         before = gang.lease
         assert before
-        if lease is None:
+        if lease is None or (self._sharing and not self._sharing.may_grow(gang, lease)):
             return False
         self.set_lease(gang, lease)
         if self.free.fits(lease, taken=True):

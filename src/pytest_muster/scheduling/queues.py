@@ -139,6 +139,7 @@ class Gang:
     lease: Lease | None = None
     idle_charge: Lease | None = None  # what it holds while it has no lease
     is_unmeasured: bool = False  # whether its use of GPU memory is unknown
+    is_resized: bool = False  # whether its GPUs have changed size since it was last placed
     held: Retained = field(default_factory=Retained)
     held_elsewhere: int = 0  # on each GPU that it sees and has not leased
     batch: Batch = field(default_factory=Batch)

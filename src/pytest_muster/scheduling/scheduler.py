@@ -13,10 +13,12 @@ import itertools
 from collections import Counter, deque
 
 from pytest_muster.scheduling import model
+from pytest_muster.scheduling.claims import OtherRuns, Want
 from pytest_muster.scheduling.ledger import Lease
 from pytest_muster.scheduling.model import Capacity, Demand, Shape, Task
 from pytest_muster.scheduling.pool import Pool
 from pytest_muster.scheduling.queues import Batch, Gang, Queue, Stage, arrange, share_of_machine
+from pytest_muster.scheduling.sharing import Sharing
 
 # Quick tests are given ahead of time, so that a gang never waits for the controller.
 _SECONDS_AHEAD = 0.1
@@ -30,13 +32,18 @@ class Scheduler:
     """Owns the queues and the gangs, and decides which gang runs each test, and when."""
 
     def __init__(
-        self, *nodes: Capacity, expects_more: bool = False, is_slow_to_collect: bool = False
+        self,
+        *nodes: Capacity,
+        expects_more: bool = False,
+        is_slow_to_collect: bool = False,
+        sharing: Sharing | None = None,
     ) -> None:
         """With `expects_more`, idle gangs wait for further tasks until the run is stopped."""
         self._is_slow_to_collect = is_slow_to_collect
         self.gangs: dict[int, Gang] = {}
         self._expects_more = expects_more
-        self.pool = Pool()
+        self.sharing = sharing
+        self.pool = Pool(sharing)
         self._queues: list[Queue] = []  # those with unfinished tasks, by priority
         self._queue_for: dict[tuple[int, int, Demand], Queue] = {}
         self._unfinished: Counter[Shape] = Counter()
@@ -46,7 +53,7 @@ class Scheduler:
         self._free_indexes: list[list[int]] = []  # of each node
         self._exiting: Counter[int] = Counter()  # gangs on each node
         self._numbers = itertools.count()
-        self._stopped = False
+        self._stopped = self._has_resized = False
         self._now = 0.0
         self._commands: list[model.Command] = []
         for capacity in nodes:
@@ -56,9 +63,22 @@ class Scheduler:
     def is_done(self) -> bool:
         return not self.gangs and (self._stopped or not self._queues)
 
-    def handle(self, event: model.Event) -> list[model.Command]:
+    def is_routine(self, event: model.Event) -> bool:
+        """Whether an event changes no lease, so that it needs no look at the host's other runs."""
+        if not isinstance(event, model.TaskFinished) or event.held or event.retire:
+            return False
+        gang = self.gangs[event.gang]
+        if gang.stage is not Stage.WORKING or len(gang.given) < 2 or gang.is_resized:
+            return False
+        task = gang.given[0]
+        return not (task.continuation or event.gpu_elsewhere or task.demand.gpu_memory is None)
+
+    def handle(self, event: model.Event, others: OtherRuns | None = None) -> list[model.Command]:
+        """On a shared host, a scheduler takes more only if it is shown the `others`."""
         self._now = event.at
         self._commands = []
+        if self.sharing:
+            self.sharing.see(others)
         match event:
             case model.TaskFinished():
                 self._task_finished(self.gangs[event.gang], event)
@@ -80,6 +100,8 @@ class Scheduler:
                 self._dispatch()
             case model.NodeLost(node, is_death):
                 self._node_lost(node, is_death)
+            case model.GpusResized(node, gpus):
+                self._resize(node, gpus)
             case model.RunStopped():
                 self._stop()
             case model.TimePassed():
@@ -139,14 +161,30 @@ class Scheduler:
             self._enqueue(tasks)
         self._dispatch()
 
+    def _resize(self, node: int, gpus: tuple[int, ...]) -> None:
+        before = self.pool.nodes.capacities[node].gpus
+        self.pool.resize(node, gpus, self.gangs.values())
+        self._has_resized = True
+        if any(new > old for new, old in zip(gpus, before, strict=True)):
+            for queue in [queue for queue in self._queues if queue.demand.cut_from]:
+                for gang in queue.gangs.values():
+                    queue.batches.append(Batch(gang.batch.extract(lambda _: True)))
+                if tasks := self._withdraw(queue):
+                    self._commands.append(model.Unplaceable(tasks))
+        self._dispatch()
+
     def _return_unplaceable(self) -> None:
         for queue in list(self._queues):
             if queue.batches and self.pool.nodes.layout(queue.demand) is None:
-                tasks = queue.clear()
-                self._unfinished.subtract(task.demand.shape for task in tasks)
-                self._commands.append(model.Unplaceable(tasks))
-                if not queue.unfinished:
-                    self._queues.remove(queue)
+                self._commands.append(model.Unplaceable(self._withdraw(queue)))
+
+    def _withdraw(self, queue: Queue) -> list[Task]:
+        """Remove the tasks that no gang has."""
+        tasks = queue.clear()
+        self._unfinished.subtract(task.demand.shape for task in tasks)
+        if not queue.unfinished:
+            self._queues.remove(queue)
+        return tasks
 
     # Working gangs
 
@@ -167,8 +205,9 @@ class Scheduler:
             self._release(gang, None)
             gang.stage = Stage.PARKED
             self._parked[gang.number] = gang
-        elif event.held or task.demand.gpu_memory is None:
+        elif event.held or task.demand.gpu_memory is None or gang.is_resized:
             changed |= self._revise_lease(gang, may_retire=event.held is not None)
+            gang.is_resized &= gang.lease is not None and self.pool.must_give_way(gang)
         if gang.held_elsewhere > elsewhere:
             self._charge_for_contexts(gang)
             changed = True
@@ -232,7 +271,7 @@ class Scheduler:
         wanted = min(_MOST_AHEAD, int(_SECONDS_AHEAD / max(gang.test_seconds or 0.0, 1e-6)))
         if len(gang.given) > wanted // 2 or gang.queue.demand.shape.backend:
             return
-        if self._stopped or gang.recalling or self.pool.blocks_reservation(gang):
+        if self._stopped or gang.recalling or self.pool.must_give_way(gang):
             return
         tasks = list(itertools.takewhile(gang.can_run, itertools.islice(gang.batch.tasks, wanted)))
         if gang.given[-1].losses or any(task.losses for task in tasks):
@@ -250,7 +289,7 @@ class Scheduler:
         tasks = gang.batch.tasks
         must_go_on = bool(tasks) and tasks[0].grouped
         can_go_on = not self._stopped and (not tasks or gang.can_run(tasks[0]))
-        if can_go_on and (must_go_on or not self.pool.blocks_reservation(gang)):
+        if can_go_on and (must_go_on or not self.pool.must_give_way(gang)):
             if not tasks and not self._refill_batch(gang):
                 return
             if gang.batch.tasks and (must_go_on or self._can_lease_next(gang)):
@@ -323,7 +362,7 @@ class Scheduler:
         if gang.batch.tasks:
             queue.batches.appendleft(gang.batch)
             gang.batch = Batch()
-        gang.asked_after = None
+        gang.asked_after, gang.is_resized = None, False
         self.pool.set_idle_charge(gang, (holds or self.pool.idle_charge_for(gang)).while_idle())
 
     def _exit(self, gang: Gang, holds: Lease | None = None, holds_too_much: bool = False) -> None:
@@ -359,6 +398,8 @@ class Scheduler:
 
     def _stop(self) -> None:
         self._stopped = True
+        if self.sharing:
+            self.sharing.forget_wants()
         for gang in list(self.gangs.values()):
             if gang.stage in (Stage.PARKED, Stage.ADMITTED):
                 self._cancel(gang)
@@ -369,9 +410,14 @@ class Scheduler:
     # Starting work
 
     def _dispatch(self) -> None:
-        if not self._stopped:
+        if not self._stopped and (self.sharing is None or self.sharing.is_current):
+            if self._has_resized:
+                self._return_unplaceable()
             self._admit_what_fits()
             self._admitted = [gang for gang in list(self._admitted) if not self._start(gang)]
+            if shared := self.pool.shared:
+                for gang in shared.idle_in_the_way(self._parked.values()):
+                    self._exit(gang)
         if self._stopped or not (self._queues or self._expects_more):
             for gang in list(self._parked.values()):
                 self._exit(gang)
@@ -379,7 +425,9 @@ class Scheduler:
     def _admit_what_fits(self) -> None:
         pool, reserved = self.pool, False
         most_free = open_gpus = 0  # These spare most queues behind the reservation a search.
-        for queue in self._queues:
+        if self.sharing:
+            self.sharing.forget_wants()
+        for queue in list(self._queues) if pool.shared else self._queues:
             if reserved and not any(pool.free.slots):
                 break
             if reserved and (queue.demand.gpu_memory or 0) > most_free:
@@ -391,6 +439,8 @@ class Scheduler:
             while (waiting := queue.has_spare_work()) and self._admit(queue):
                 if reserved:
                     most_free, open_gpus = pool.room_to_backfill()
+            if waiting and (want := self._wait_for_other_runs(queue)) and want.is_stuck:
+                continue
             if (
                 waiting
                 and not reserved
@@ -402,6 +452,18 @@ class Scheduler:
                 reserved, (most_free, open_gpus) = True, pool.room_to_backfill()
         if not reserved:
             pool.reserve(None, 0, ())
+
+    def _wait_for_other_runs(self, queue: Queue) -> Want | None:
+        """Tell them what a queue wants, if nothing but they holds it up."""
+        if not (shared := self.pool.shared) or (source := queue.source(self._now)) is None:
+            return None
+        lease = self.pool.lease_if_alone(queue, source[0].tasks[source[1]])
+        if (want := lease and shared.want(queue, lease, self._now)) is None:
+            return None
+        if queue.batches and shared.has_lost_patience(queue, self._now):
+            shared.give_up(queue)
+            self._commands.append(model.GaveUp(self._withdraw(queue), want))
+        return want
 
     def _admit(self, queue: Queue) -> bool:
         """Take a lease for one more gang to work on a queue. Reuse an idle gang if possible."""

@@ -6,20 +6,21 @@ import struct
 import time
 
 _SECONDS = struct.Struct("d")
-_system_clock = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC)
+# All processes on a host read the same time from this one.
+host_monotonic = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC)
 _paused = memoryview(bytearray(_SECONDS.size)).cast("d")  # the length of all pauses so far
 
 
 def monotonic() -> float:
     while True:
-        paused, now = _paused[0], _system_clock()
+        paused, now = _paused[0], host_monotonic()
         if paused == _paused[0]:  # Otherwise a pause fell between the two readings.
             return now - paused
 
 
 def set_back_to(moment: float) -> None:
     """Leave out the time that has passed since then."""
-    _paused[0] = _system_clock() - moment
+    _paused[0] = host_monotonic() - moment
 
 
 def record_of_pauses() -> bytes:
