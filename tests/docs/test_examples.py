@@ -13,9 +13,9 @@ import textwrap
 import pytest
 import yaml
 
-from pytest_muster.scheduling.claims import Budget, Claim, Resource, Want
+from pytest_muster.scheduling.claims import Claim, Resource, RunBudget, Want
 from pytest_muster.sharing import words
-from pytest_muster.sharing.entries import Entry
+from pytest_muster.sharing.entries import RunEntry
 from support.network import confine, keep_few_variables, skip_unless_confined
 from support.simulated_gpu import Card, Machine
 
@@ -101,8 +101,8 @@ def getting_started(page, suite):
 
 @for_page("sharing.md")
 def sharing(page, suite):
-    budget, lock = Budget(1, 1, {}, frozenset()), Resource("lock", "key")
-    holder = Entry(Claim(budget, {lock: 1}, {}), 4121, "/home/ann/trainer", {"key": "db"}, {})
+    budget, lock = RunBudget(1, 1, {}, frozenset()), Resource("lock", "key")
+    holder = RunEntry(Claim(budget, {lock: 1}, {}), 4121, "/home/ann/trainer", {"key": "db"}, {})
     wait = words.describe_wait(Want({lock: 1}, lock, 0), holder, [holder])
     assert_shows(page.take("waiting for"), f"muster: waiting for {wait}".replace("root", "ann"))
     assert '"runs": []' in page.run("muster top")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pytest_muster.scheduling.claims import Budget
+from pytest_muster.scheduling.claims import RunBudget
 from pytest_muster.scheduling.model import Capacity, Demand, Shape, Task
 from pytest_muster.scheduling.sharing import URGENT_AFTER
 from support.shared_host import SharedHost
@@ -201,7 +201,7 @@ def test_runs_on_other_cores_and_cards_do_not_wait():
 
 def test_containers_with_quotas_of_their_own_do_not_share():
     def budget(group, memory=10):
-        return Budget(2, memory, {}, frozenset([0]), group, group, physical_memory=100)
+        return RunBudget(2, memory, {}, frozenset([0]), group, group, physical_memory=100)
 
     for kind in "slots", "memory":
         assert not budget("a").shares(budget("b"), kind)

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import pytest
 
-from pytest_muster.scheduling.claims import SLOTS, Budget, Claim, Resource, Want
+from pytest_muster.scheduling.claims import SLOTS, Claim, Resource, RunBudget, Want
 from pytest_muster.sharing import entries, words
-from pytest_muster.sharing.entries import Entry
+from pytest_muster.sharing.entries import RunEntry
 from pytest_muster.sharing.folder import SharedFolder
 from pytest_muster.sharing.place import Place
 from pytest_muster.util.clock import host_monotonic
 
 LOCK = Resource("lock", "key")
-BUDGET = Budget(2, 100, {"GPU-1": 16}, frozenset([0, 1]), "7", "", 200)
+BUDGET = RunBudget(2, 100, {"GPU-1": 16}, frozenset([0, 1]), "7", "", 200)
 CLAIM = Claim(BUDGET, {SLOTS: 1}, {}, (Want({LOCK: 1}, LOCK, 1.5, 2.5),))
 
 
 def entry(**fields):
-    usual = Entry(
+    usual = RunEntry(
         CLAIM, 12, "/work", {"key": "db"}, {"GPU-1": (0, 4)}, host_monotonic(), os.geteuid()
     )
     return usual._replace(**fields)

@@ -9,9 +9,9 @@ from pytest_muster.controller.outside_memory import OutsideMemory
 from pytest_muster.machine.gpus import Gpu
 from pytest_muster.node.host import Host
 from pytest_muster.protocol.messages import NodeUsage
-from pytest_muster.scheduling.claims import Budget, Claim, Resource
+from pytest_muster.scheduling.claims import Claim, Resource, RunBudget
 from pytest_muster.scheduling.model import Capacity
-from pytest_muster.sharing.entries import Entry
+from pytest_muster.sharing.entries import RunEntry
 from support.suite import wait_until
 
 pytestmark = pytest.mark.forked_runs
@@ -80,9 +80,9 @@ def test_tests_that_no_longer_fit_wait_for_the_program_to_end(checkouts):
 
 
 def neighbour(leased, outside=None):
-    budget = Budget(1, 1, {"a": 16 * GIB}, frozenset())
+    budget = RunBudget(1, 1, {"a": 16 * GIB}, frozenset())
     claim = Claim(budget, {Resource("gpu-memory", "a"): leased * GIB}, {})
-    return {"run": Entry(claim, 1, "", {}, {"a": [n * GIB for n in outside]} if outside else {})}
+    return {"run": RunEntry(claim, 1, "", {}, {"a": [n * GIB for n in outside]} if outside else {})}
 
 
 @pytest.mark.parametrize(

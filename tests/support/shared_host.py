@@ -7,7 +7,7 @@ import random
 from collections import Counter
 
 from pytest_muster.scheduling import model
-from pytest_muster.scheduling.claims import Budget, OtherRuns
+from pytest_muster.scheduling.claims import OtherRuns, RunBudget
 from pytest_muster.scheduling.ledger import slots_for
 from pytest_muster.scheduling.sharing import Sharing
 from support.simulation import Simulation
@@ -78,7 +78,9 @@ class HostedRun(Simulation):
         self.gave_up, self.ended_at = [], None
         self._paused_until, self._has_arrived = 0.0, False
         sizes = tuple(host.cards[card] for card in self.cards)
-        budget = Budget(slots, memory, dict(zip(map(str, self.cards), sizes, strict=True)), cores)
+        budget = RunBudget(
+            slots, memory, dict(zip(map(str, self.cards), sizes, strict=True)), cores
+        )
         super().__init__(
             model.Capacity(slots, memory, sizes), tasks, durations, checks=False,
             sharing=Sharing(budget, sizes, patience), **options,

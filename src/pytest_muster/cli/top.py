@@ -13,7 +13,7 @@ from typing import Any
 from pytest_muster.cli.common import OK, CommandError, Parser, show, show_json, write_out
 from pytest_muster.scheduling.claims import HOST, MEMORY, SLOTS, WHOLE_HOST, Resource, limit
 from pytest_muster.sharing import words
-from pytest_muster.sharing.entries import Entry
+from pytest_muster.sharing.entries import RunEntry
 from pytest_muster.sharing.folder import SharedFolder
 from pytest_muster.sharing.place import Place, parse_place
 from pytest_muster.tools.watch.keyboard import Keyboard
@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> int:
     return OK
 
 
-def _read(folder: SharedFolder) -> list[Entry]:
+def _read(folder: SharedFolder) -> list[RunEntry]:
     if not os.path.lexists(folder.place.path):
         return []
     try:
@@ -82,7 +82,7 @@ def _follow(folder: SharedFolder) -> None:
         write_out(b"\x1b[?1049l")
 
 
-def _survey(place: Place, entries: Sequence[Entry]) -> dict[str, Any]:
+def _survey(place: Place, entries: Sequence[RunEntry]) -> dict[str, Any]:
     """A holder's or a waiter's `run` is a place in `runs`, as containers repeat process ids."""
     runs = [
         {
@@ -106,7 +106,7 @@ def _is_contested(about: dict[str, Any]) -> bool:
     return bool(about["holders"] or about["waiters"])
 
 
-def _about(resource: Resource, entries: Sequence[Entry]) -> dict[str, Any]:
+def _about(resource: Resource, entries: Sequence[RunEntry]) -> dict[str, Any]:
     claims, holders, waiters = [entry.claim for entry in entries], [], []
     unit = WHOLE_HOST if resource == HOST else 1
     for run, claim in enumerate(claims):
@@ -127,7 +127,7 @@ def _about(resource: Resource, entries: Sequence[Entry]) -> dict[str, Any]:
     }
 
 
-def _describe(place: Place, entries: Sequence[Entry]) -> Iterator[str]:
+def _describe(place: Place, entries: Sequence[RunEntry]) -> Iterator[str]:
     if not entries:
         yield f"no run shares {place.path}"
         return

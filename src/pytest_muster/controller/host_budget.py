@@ -15,11 +15,11 @@ from pytest_muster.config.settings import Settings
 from pytest_muster.machine import limits
 from pytest_muster.node.transport import LocalTransport
 from pytest_muster.scheduling import model
-from pytest_muster.scheduling.claims import MEMORY, Budget, Claim, OtherRuns, Resource, Want
+from pytest_muster.scheduling.claims import MEMORY, Claim, OtherRuns, Resource, RunBudget, Want
 from pytest_muster.scheduling.scheduler import Scheduler
 from pytest_muster.scheduling.sharing import Sharing
 from pytest_muster.sharing import entries, words
-from pytest_muster.sharing.entries import Entry
+from pytest_muster.sharing.entries import RunEntry
 from pytest_muster.sharing.folder import SharedFolder, is_inside_one_of
 from pytest_muster.sharing.place import Place
 from pytest_muster.util.clock import host_monotonic, monotonic
@@ -43,7 +43,7 @@ class HostBudget:
         say: Callable[[str], None],
     ) -> None:
         """This adds to the transport's host what the other runs hold of it just now."""
-        self.others: Mapping[str, Entry] = {}
+        self.others: Mapping[str, RunEntry] = {}
         self.gave_up = ""  # why tests have not run
         self._transport = transport
         self._patience = settings.share_wait
@@ -53,15 +53,15 @@ class HostBudget:
         self._locked_out_since = math.inf
         self._outside: Mapping[str, tuple[int, int]] = {}
         self._said: set[object] = set()
-        self._departed: list[tuple[float, Entry]] = []
+        self._departed: list[tuple[float, RunEntry]] = []
         host = transport.hosts[0]
         self._labels = {gpu.uuid: f"GPU {gpu.index}" for gpu in host.gpus}
         self._lock_key = functools.cache(self._name_lock)
-        budget = Budget(
+        budget = RunBudget(
             host.capacity.slots, host.capacity.memory, {}, limits.affinity(), limits.cpu_group(),
             limits.memory_group(), limits.physical_memory(),
         )  # fmt: skip
-        self._own = Entry(Claim(budget, {}, {}), os.getpid(), entries.label(str(root)), {}, {})
+        self._own = RunEntry(Claim(budget, {}, {}), os.getpid(), entries.label(str(root)), {}, {})
         self._pauser.on_pause = self._note_pause
         self._pauser.install()
         with self._turn():
@@ -176,7 +176,7 @@ class HostBudget:
             self._note_departure(earlier[name])
         return True
 
-    def _note_departure(self, entry: Entry) -> None:
+    def _note_departure(self, entry: RunEntry) -> None:
         """A driver takes a while to get a killed run's memory back."""
         claim = entry.claim
         on_gpus = (each for each in (*claim.working, *claim.idle) if each.kind == "gpu-memory")

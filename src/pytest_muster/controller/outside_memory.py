@@ -11,7 +11,7 @@ from pytest_muster.node.host import Host
 from pytest_muster.protocol.messages import NodeUsage
 from pytest_muster.scheduling.claims import Resource
 from pytest_muster.scheduling.model import Task
-from pytest_muster.sharing.entries import Entry
+from pytest_muster.sharing.entries import RunEntry
 from pytest_muster.util.sizes import format_size
 
 _NOISE = 64 << 20
@@ -38,7 +38,7 @@ class OutsideMemory:
         host: Host,
         usage: NodeUsage,
         leased: list[int],
-        others: Mapping[str, Entry],
+        others: Mapping[str, RunEntry],
         now: float,
     ) -> tuple[int, ...]:
         """Returns what is left of each GPU. This run has `leased` so much of each."""
@@ -74,7 +74,7 @@ class OutsideMemory:
         return max(size for _, size in claims)
 
 
-def _narrowest(own: Bounds, gpu: str, others: Collection[Entry]) -> Bounds:
+def _narrowest(own: Bounds, gpu: str, others: Collection[RunEntry]) -> Bounds:
     """Every run bounds the same amount, and one that has the card to itself knows it best."""
     awake = (entry for entry in others if not entry.claim.is_paused)
     known = [own, *(entry.outside[gpu] for entry in awake if gpu in entry.outside)]

@@ -24,7 +24,7 @@ HOST = Resource("host")  # Each working gang takes one part of this, and an excl
 Amounts = Mapping[Resource, int]
 
 
-class Budget(NamedTuple):
+class RunBudget(NamedTuple):
     """What a run would use if it were alone, and what confines it."""
 
     slots: int
@@ -35,7 +35,7 @@ class Budget(NamedTuple):
     memory_group: str = ""
     physical_memory: int = 0
 
-    def shares(self, other: Budget, kind: ResourceKind) -> bool:
+    def shares(self, other: RunBudget, kind: ResourceKind) -> bool:
         """Whether two runs draw on the same supply of this kind."""
         if kind in ("slots", "host") and self.cores.isdisjoint(other.cores):
             return False
@@ -63,7 +63,7 @@ class Want(NamedTuple):
 class Claim(NamedTuple):
     """What one run holds and wants."""
 
-    budget: Budget
+    budget: RunBudget
     working: Amounts
     idle: Amounts  # held by processes that run no test, and given back on demand
     wants: Sequence[Want] = ()

@@ -18,10 +18,10 @@ from pytest_muster.scheduling.claims import (
     STEPS,
     WHOLE_HOST,
     Amounts,
-    Budget,
     Claim,
     OtherRuns,
     Resource,
+    RunBudget,
     Want,
     dominant_share,
     left,
@@ -41,7 +41,7 @@ class Sharing:
 
     def __init__(
         self,
-        budget: Budget,
+        budget: RunBudget,
         card_sizes: Sequence[int],
         patience: float,
         lock_key: Callable[[str], str] = str,

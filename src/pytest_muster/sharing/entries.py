@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 
 from pytest_muster.history.arguments import without_secrets
 from pytest_muster.history.location import without_passwords
-from pytest_muster.scheduling.claims import Amounts, Budget, Claim, Resource, ResourceKind, Want
+from pytest_muster.scheduling.claims import Amounts, Claim, Resource, ResourceKind, RunBudget, Want
 
 T = TypeVar("T")
 SILENCE = 5.0  # A run that has not written for so long is stopped, or its output is blocked.
@@ -18,7 +18,7 @@ _LONGEST_TEXT = 200
 _LARGEST = 1 << 62
 
 
-class Entry(NamedTuple):
+class RunEntry(NamedTuple):
     claim: Claim
     pid: int
     checkout: str
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     written: float = 0.0  # by the host's clock
     uid: int = 0  # of the file, which its content cannot forge
 
-    def as_of(self, now: float) -> Entry:
+    def as_of(self, now: float) -> RunEntry:
         is_silent = now > self.written + SILENCE
         return self._replace(claim=self.claim._replace(is_paused=True)) if is_silent else self
 
@@ -42,7 +42,7 @@ def label(text: str) -> str:
     return without_secrets(text)[:_LONGEST_TEXT]
 
 
-def encode(entry: Entry) -> bytes:
+def encode(entry: RunEntry) -> bytes:
     claim, budget = entry.claim, entry.claim.budget
     fields = {
         "pid": entry.pid, "checkout": entry.checkout, "written": entry.written,
@@ -55,12 +55,12 @@ def encode(entry: Entry) -> bytes:
     return json.dumps(fields).encode()
 
 
-def decode(data: bytes, uid: int) -> Entry | None:
+def decode(data: bytes, uid: int) -> RunEntry | None:
     """Returns None for anything but an entry."""
     try:
         fields = json.loads(data)
         slots, memory, gpus, cores, cpu_group, memory_group, physical = fields["budget"]
-        budget = Budget(
+        budget = RunBudget(
             _count(slots), _count(memory), {_text(gpu): _count(n) for gpu, n in gpus.items()},
             frozenset(map(_count, cores)), _text(cpu_group), _text(memory_group), _count(physical),
         )  # fmt: skip
@@ -69,7 +69,7 @@ def decode(data: bytes, uid: int) -> Entry | None:
             tuple(map(_want, fields["wants"])), _of_type(fields["paused"], bool),
             _of_type(fields["new"], bool),
         )  # fmt: skip
-        return Entry(
+        return RunEntry(
             claim,
             _count(fields["pid"]),
             _text(fields["checkout"]),

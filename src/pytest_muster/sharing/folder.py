@@ -18,7 +18,7 @@ from time import sleep
 import psutil
 
 from pytest_muster.sharing import entries
-from pytest_muster.sharing.entries import Entry
+from pytest_muster.sharing.entries import RunEntry
 from pytest_muster.sharing.place import Place
 from pytest_muster.util.clock import host_monotonic
 
@@ -46,7 +46,7 @@ class SharedFolder:
         self._own_name = ""
         self._own_size = 0
         self._folder: int | None = None  # while it is open
-        self._decoded: dict[str, tuple[bytes, Entry | None]] = {}
+        self._decoded: dict[str, tuple[bytes, RunEntry | None]] = {}
         os.register_at_fork(after_in_child=self._close_descriptors)
 
     @contextlib.contextmanager
@@ -74,7 +74,7 @@ class SharedFolder:
             raise PermissionError(errno.EPERM, "another user owns it, or may write to it")
         return folder
 
-    def read(self) -> dict[str, Entry]:
+    def read(self) -> dict[str, RunEntry]:
         """Returns the living entries of other runs, by name."""
         names = [name for name in os.listdir(self._folder) if name.startswith(self._prefix)]
         if self.own is not None and self._own_name not in names:
@@ -110,7 +110,7 @@ class SharedFolder:
         finally:
             os.close(file)
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: RunEntry) -> None:
         """Call this only with the folder's lock, so that nobody reads half of it."""
         if self.own is None:
             self._own_name, self._own_size = self._prefix + os.urandom(8).hex(), 0

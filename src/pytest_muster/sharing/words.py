@@ -5,25 +5,25 @@ from __future__ import annotations
 import pwd
 from collections.abc import Iterable
 
-from pytest_muster.scheduling.claims import HOST, WHOLE_HOST, Budget, Resource, Want
-from pytest_muster.sharing.entries import Entry
+from pytest_muster.scheduling.claims import HOST, WHOLE_HOST, Resource, RunBudget, Want
+from pytest_muster.sharing.entries import RunEntry
 from pytest_muster.util.sizes import format_size
 from pytest_muster.util.text import counted, first_few, one_line
 
 
-def user_of(entry: Entry) -> str:
+def user_of(entry: RunEntry) -> str:
     try:
         return pwd.getpwuid(entry.uid).pw_name
     except KeyError:
         return f"user {entry.uid}"
 
 
-def name_run(entry: Entry) -> str:
+def name_run(entry: RunEntry) -> str:
     paused = ", paused" if entry.claim.is_paused else ""
     return one_line(f"run {entry.pid} ({user_of(entry)}, in {entry.checkout}{paused})")
 
 
-def label_of(resource: Resource, entries: Iterable[Entry]) -> str:
+def label_of(resource: Resource, entries: Iterable[RunEntry]) -> str:
     known = (entry.labels[resource.name] for entry in entries if resource.name in entry.labels)
     return next(known, resource.name)
 
@@ -40,7 +40,9 @@ def name_amount(resource: Resource, amount: int, label: str) -> str:
     return one_line(names[resource.kind])
 
 
-def in_the_way(want: Want, budget: Budget, others: Iterable[Entry]) -> tuple[list[Entry], bool]:
+def in_the_way(
+    want: Want, budget: RunBudget, others: Iterable[RunEntry]
+) -> tuple[list[RunEntry], bool]:
     """Returns the runs that keep a want waiting, and whether they hold it or only asked first."""
     lacking = want.lacking
     sharing = [entry for entry in others if budget.shares(entry.claim.budget, lacking.kind)]
@@ -53,7 +55,7 @@ def in_the_way(want: Want, budget: Budget, others: Iterable[Entry]) -> tuple[lis
     return [e for e in sharing if any(lacking in each.amounts for each in e.claim.wants)], False
 
 
-def describe_wait(want: Want, own: Entry, others: Iterable[Entry]) -> str:
+def describe_wait(want: Want, own: RunEntry, others: Iterable[RunEntry]) -> str:
     """Returns text such as "the lock db, held by run 12 (ann, in /work)"."""
     lacking = want.lacking
     what = name_amount(lacking, want.amounts.get(lacking, 0), label_of(lacking, [own]))
