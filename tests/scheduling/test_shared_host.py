@@ -161,6 +161,13 @@ def test_a_busy_run_gets_its_turn_at_a_lock_that_another_never_lets_go():
     assert run.began[1] < 1 + URGENT_AFTER + 1.3
 
 
+def test_tests_with_a_common_lock_are_not_left_until_last():
+    host, locked = SharedHost([16]), on_gpu(7, locks=LOCKED.locks)
+    for _ in range(3):
+        host.add(*mixed(alike(8, 1, on_gpu(7)), alike(8, 1, locked)))
+    assert host.run().now < 1.1 * 24
+
+
 def test_no_slot_stands_idle_for_a_test_that_waits_for_a_lock():
     host = SharedHost()
     host.add(*alike(1, 20, LOCKED), slots=2)

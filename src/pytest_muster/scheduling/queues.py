@@ -81,6 +81,8 @@ class Queue:
 
     def has_spare_work(self) -> bool:
         """Whether one more gang could be of use."""
+        if self.gangs and self.demand.locks:
+            return False
         if self.batches:
             return True
         return self.unfinished > len(self.gangs) and any(

@@ -114,7 +114,8 @@ class Scheduler:
             demand, tier = batch.tasks[0].demand, batch.tasks[0].tier
             queue = self._queue_for.get((tier, urgency, demand))
             if queue is None:
-                share = share_of_machine(demand, total)
+                # A test takes all of a lock. Left until last, such tests would run one by one.
+                share = 1 if demand.locks else share_of_machine(demand, total)
                 order = len(self._queue_for)
                 stage = -1 if demand.is_urgent else int(demand.shape.retry)
                 priority = (stage, tier, -urgency, -share, -(demand.gpu_memory or 0), order)
