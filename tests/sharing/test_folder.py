@@ -121,6 +121,9 @@ def test_a_spoilt_entry_is_no_entry():
 def test_no_secret_is_stored_and_no_text_reaches_the_terminal_as_a_command(monkeypatch):
     monkeypatch.setenv("DB_TOKEN", "swordfish99")
     assert entries.label("postgresql://ann:hunter2@db/x") == "postgresql://***@db/x"
+    for name in "host=db password={} user=ann", "Server=db;Pwd={};", "ann:{}@tcp(db)/x":
+        assert "hunter2" not in entries.label(name.format("hunter2"))
+        assert entries.lock_key(name.format("a")) == entries.lock_key(name.format("b"))
     assert entries.label("lock swordfish99") == "lock ***"
     assert entries.lock_key("postgresql://ann:a@db/x") == entries.lock_key("postgresql://bo:b@db/x")
     assert "\x1b" not in words.name_run(entry(checkout="\x1b[2J"))

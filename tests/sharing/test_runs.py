@@ -163,6 +163,15 @@ def test_a_run_inside_a_test_never_waits_for_its_parent(checkouts, keeps_variabl
 def test_tests_in_the_pytest_process_wait_too(checkouts):
     holder, waiter = checkouts.new(HOLDER), checkouts.new(WAITER)
     waiter.write(conftest="assert first_time('loaded'), 'it cannot load twice'")
+    waiter.write(
+        test_a_mock="""
+        from unittest.mock import patch
+        @pytest.fixture(scope="session")
+        def mocks():
+            with patch("json.loads"), patch("os.listdir", return_value=[]): yield
+        def test_free_with_mocks(mocks): pass
+    """
+    )
     holding = holder.start(*ONE_SLOT)
     holder.wait_for("holder")
     waiting = waiter.start("--muster", "--muster-workers=2", "-k", "free or locked")

@@ -17,6 +17,7 @@ from pytest_muster.controller.failures import Reports
 from pytest_muster.controller.host_budget import HostBudget
 from pytest_muster.controller.results import Results
 from pytest_muster.controller.standalone import StandalonePlugin
+from pytest_muster.scheduling.model import Task
 
 
 class InProcess:
@@ -46,7 +47,7 @@ class InProcess:
             for self._test, item, following in zip(tests, items, [*items[1:], None], strict=False):
                 if session.shouldfail or session.shouldstop:
                     break
-                if self._budget and not self._budget.wait_for_room(self._plan.tasks[self._test]):
+                if self._budget and not self._budget.wait_for_room(self._task()):
                     break  # The last test has kept its fixtures for this one.
                 self._results.history.flush([self._plan.ids[self._test]])
                 self._reports = []
@@ -55,6 +56,11 @@ class InProcess:
                 self._results.ran_here(self._test, self._reports)
         finally:
             self._standalone.finish()
+
+    def _task(self) -> Task:
+        """The GPUs may have changed size while tests still ran in workers."""
+        task = self._plan.tasks[self._test]
+        return self._plan.refit(task) or task
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)

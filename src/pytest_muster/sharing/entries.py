@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
+import re
 from collections.abc import Mapping
+from hashlib import sha256
+from json import dumps, loads  # A fixture in this process may replace those in the module.
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from pytest_muster.history.arguments import without_secrets
-from pytest_muster.history.location import without_passwords
+from pytest_muster.history.location import is_secret_name, without_passwords
 from pytest_muster.scheduling.claims import Amounts, Claim, Resource, ResourceKind, RunBudget, Want
 
 T = TypeVar("T")
@@ -34,12 +35,22 @@ class RunEntry(NamedTuple):
 
 def lock_key(name: str) -> str:
     """A lock may be named after a database's URL, so the name itself is never stored."""
-    data = without_passwords(name).encode(errors="backslashreplace")
-    return hashlib.sha256(data).hexdigest()[:16]
+    data = _without_credentials(name).encode(errors="backslashreplace")
+    return sha256(data).hexdigest()[:16]
 
 
 def label(text: str) -> str:
-    return without_secrets(text)[:_LONGEST_TEXT]
+    return _without_credentials(without_secrets(text))[:_LONGEST_TEXT]
+
+
+def _without_credentials(text: str) -> str:
+    """Connection strings also come as "host=db password=x" and as "ann:x@db"."""
+    text = without_passwords(text)
+    for setting in re.finditer(r"([\w.-]+)\s*=", text):
+        if is_secret_name(setting[1]) or setting[1].lower() in ("pwd", "pass", "accountkey"):
+            text = text[: setting.end()] + "***"
+            break
+    return text if "://" in text else re.sub(r"(?s):.*@", ":***@", text)
 
 
 def encode(entry: RunEntry) -> bytes:
@@ -52,13 +63,13 @@ def encode(entry: RunEntry) -> bytes:
         "working": [*claim.working.items()], "idle": [*claim.idle.items()],
         "wants": [([*amounts.items()], *rest) for amounts, *rest in claim.wants],
     }  # fmt: skip
-    return json.dumps(fields).encode()
+    return dumps(fields).encode()
 
 
 def decode(data: bytes, uid: int) -> RunEntry | None:
     """Returns None for anything but an entry."""
     try:
-        fields = json.loads(data)
+        fields = loads(data)
         slots, memory, gpus, cores, cpu_group, memory_group, physical = fields["budget"]
         budget = RunBudget(
             _count(slots), _count(memory), {_text(gpu): _count(n) for gpu, n in gpus.items()},

@@ -1,6 +1,7 @@
 """The folder in which runs meet. The kernel unlocks an entry once its run's processes are gone.
 
 The lock on the folder itself lets one run at a time read the entries, decide, and write its own.
+Functions are imported by name, since tests that run in this process may keep mocks in their place.
 """
 
 from __future__ import annotations
@@ -12,6 +13,9 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
+from fcntl import flock
+from os import close, fchmod, fstat, geteuid, listdir, pwrite, read, unlink, urandom
+from os import open as open_descriptor
 from pathlib import Path
 from time import sleep
 
@@ -57,28 +61,28 @@ class SharedFolder:
             yield _lock(folder, patience)
         finally:
             self._folder = None
-            os.close(folder)
+            close(folder)
 
     def _open(self) -> int:
         """It is opened for each use, since a test or a cleaner of /tmp may have removed it."""
         path, is_private = self.place
         flags = os.O_RDONLY | os.O_DIRECTORY | (os.O_NOFOLLOW if is_private else 0)
         try:
-            folder = os.open(path, flags)
+            folder = open_descriptor(path, flags)
         except FileNotFoundError:
             os.makedirs(path, 0o700 if is_private else 0o777, exist_ok=True)
-            folder = os.open(path, flags)
-        status = os.fstat(folder)
-        if is_private and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
-            os.close(folder)
+            folder = open_descriptor(path, flags)
+        status = fstat(folder)
+        if is_private and (status.st_uid != geteuid() or status.st_mode & 0o022):
+            close(folder)
             raise PermissionError(errno.EPERM, "another user owns it, or may write to it")
         return folder
 
     def read(self) -> dict[str, RunEntry]:
         """Returns the living entries of other runs, by name."""
-        names = [name for name in os.listdir(self._folder) if name.startswith(self._prefix)]
+        names = [name for name in listdir(self._folder) if name.startswith(self._prefix)]
         if self.own is not None and self._own_name not in names:
-            os.close(self.own)
+            close(self.own)
             self.own = None
         found, known, self._decoded = {}, self._decoded, {}
         for name in sorted(names):
@@ -92,56 +96,56 @@ class SharedFolder:
 
     def _read_if_alive(self, name: str) -> tuple[bytes, int] | None:
         try:
-            file = os.open(name, _READING, dir_fd=self._folder)
+            file = open_descriptor(name, _READING, dir_fd=self._folder)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
                 raise  # To overlook a run would be to take what it holds.
             return None
         try:
-            status = os.fstat(file)
+            status = fstat(file)
             if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_ENTRY:
                 return None
             if not _try_lock(file, fcntl.LOCK_SH):
-                return os.read(file, status.st_size), status.st_uid
-            if status.st_uid == os.geteuid():
+                return read(file, status.st_size), status.st_uid
+            if status.st_uid == geteuid():
                 with contextlib.suppress(OSError):
-                    os.unlink(name, dir_fd=self._folder)
+                    unlink(name, dir_fd=self._folder)
             return None
         finally:
-            os.close(file)
+            close(file)
 
     def write(self, entry: RunEntry) -> None:
         """Call this only with the folder's lock, so that nobody reads half of it."""
         if self.own is None:
-            self._own_name, self._own_size = self._prefix + os.urandom(8).hex(), 0
+            self._own_name, self._own_size = self._prefix + urandom(8).hex(), 0
             flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-            self.own = os.open(self._own_name, flags, 0o600, dir_fd=self._folder)
-            fcntl.flock(self.own, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.own = open_descriptor(self._own_name, flags, 0o600, dir_fd=self._folder)
+            flock(self.own, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not self.place.is_private:
-                os.fchmod(self.own, 0o644)
+                fchmod(self.own, 0o644)
         data = entries.encode(entry).ljust(self._own_size)
         self._own_size = len(data)
-        if os.pwrite(self.own, data, 0) < len(data):
+        if pwrite(self.own, data, 0) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def leave(self) -> None:
         if self.own is not None:
             with contextlib.suppress(OSError):
-                os.unlink(self.place.path / self._own_name)
-            os.close(self.own)
+                unlink(self.place.path / self._own_name)
+            close(self.own)
             self.own = None
 
     def _close_descriptors(self) -> None:
         """A fork that outlived the run would keep its locks."""
         for descriptor in self.own, self._folder:
             if descriptor is not None:
-                os.close(descriptor)
+                close(descriptor)
         self.own = self._folder = None
 
 
 def is_inside_one_of(names: set[str]) -> bool:
-    """Whether one of these runs has started this process, even if it has cleared the variables."""
-    for ancestor in psutil.Process().parents() if names else ():
+    """Whether one of these runs is in this process or above it, whatever the variables say."""
+    for ancestor in [psutil.Process(), *psutil.Process().parents()] if names else ():
         with contextlib.suppress(psutil.Error, OSError):
             if any(os.path.basename(file.path) in names for file in ancestor.open_files()):
                 return True
@@ -159,7 +163,7 @@ def _lock(folder: int, patience: float) -> bool:
 
 def _try_lock(file: int, kind: int) -> bool:
     try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
+        flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
