@@ -37,9 +37,11 @@ def mixed(*parts):
 def demands(draw, sizes, memory):
     ranks, gpus = draw(st.sampled_from([1, 1, 1, 2, 8])), draw(st.integers(0, len(sizes)))
     size = draw(st.none() | st.integers(2, sorted(sizes)[-gpus])) if gpus else 0
-    is_exclusive = draw(st.integers(0, 7)) == 0
+    is_exclusive, is_retry = (draw(st.integers(0, 7)) == 0 for _ in range(2))
     return Demand(
-        Shape(ranks, "gloo" if ranks > 1 else "", gpus=gpus, exclusive=is_exclusive),
+        Shape(
+            ranks, "gloo" if ranks > 1 else "", gpus=gpus, exclusive=is_exclusive, retry=is_retry
+        ),
         draw(st.sampled_from([0, memory // 3, memory])),
         size,
         draw(st.frozensets(st.sampled_from("ab"), max_size=2)),
@@ -49,8 +51,8 @@ def demands(draw, sizes, memory):
 
 
 @st.composite
-def hosts(draw, most_runs=4):
-    cards = draw(st.lists(st.sampled_from([10, 16]), max_size=3))
+def hosts(draw, most_runs=4, least_cards=0):
+    cards = draw(st.lists(st.sampled_from([10, 16]), min_size=least_cards, max_size=3))
     seed, misses = draw(st.integers(0, 999)), draw(st.sampled_from([0, 0, 0.2]))
     host = SharedHost(cards, period=0.3, misses=misses, seed=seed)
     for _ in range(draw(st.integers(2, most_runs))):
@@ -97,6 +99,20 @@ def test_nobody_waits_for_a_paused_run_for_ever(host, moment):
     for run in others:
         assert sorted([*run.runs.elements(), *run.gave_up]) == list(run.tasks)
         assert run.ended_at < 400
+
+
+@seeded
+@given(hosts(most_runs=3, least_cards=1), st.data())
+def test_other_programs_take_and_free_gpu_memory_at_any_point(host, data):
+    sizes = st.tuples(*(st.sampled_from([1, 3, 7, whole]) for whole in host.cards))
+    for moment, left in data.draw(st.lists(st.tuples(st.floats(0, 6), sizes), min_size=1)):
+        for run in host.runs:
+            run.resize(moment, left)
+    for run in host.run().runs:
+        assert run.runs == dict.fromkeys(run.tasks, 1)
+        later = (test for test, task in run.tasks.items() if task.grouped)
+        assert all(run.began[test] >= run.began[test - 1] for test in later)
+        assert run.scheduler.pool.free.gpus == list(run.nodes[0].gpus)
 
 
 @seeded
@@ -218,6 +234,17 @@ def test_a_paused_run_gives_its_slots_back_and_keeps_its_lock():
     assert other.gave_up == [0, 1]
     assert max(other.ended.values()) < 4.2
     assert other.ended_at == pytest.approx(12, abs=0.3)
+
+
+def test_an_earlier_pause_does_not_use_up_the_patience():
+    host = SharedHost(period=0.1)
+    holder = host.add(*alike(1, 40, LOCKED))
+    holder.pause(1, 2)
+    holder.pause(20, 5)
+    # Its only slot is busy from the first pause until the second.
+    other = host.add(*mixed(alike(1, 1, LOCKED), alike(1, 20)), at=2, slots=1, patience=10)
+    host.run()
+    assert other.gave_up == []
 
 
 def test_a_test_of_unknown_size_runs_beside_a_paused_run():

@@ -79,6 +79,20 @@ def test_tests_that_no_longer_fit_wait_for_the_program_to_end(checkouts):
     assert machine.out_of_memory_count == 0
 
 
+def test_a_card_that_is_filled_to_the_last_byte_holds_no_test_up(checkouts):
+    machine = checkouts.gpus("16GiB")
+    suite = checkouts.new("""
+        @pytest.mark.needs(gpus=0, exclusive=True)
+        def test_first(): hold("first", until="go"); time.sleep(0.6)
+        def test_undeclared(): pass
+    """)
+    run = suite.start("--muster", "--muster-workers=2")
+    suite.wait_for("first")
+    machine.hold("16GiB")
+    checkouts.signal("go")
+    assert suite.finish(run, 30).summary == "2 passed"
+
+
 def neighbour(leased, outside=None):
     budget = RunBudget(1, 1, {"a": 16 * GIB}, frozenset())
     claim = Claim(budget, {Resource("gpu-memory", "a"): leased * GIB}, {})

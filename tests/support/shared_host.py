@@ -5,7 +5,11 @@ import itertools
 import math
 import random
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
+from pytest_muster.controller.sizing import Sizer
+from pytest_muster.node.host import Host
 from pytest_muster.scheduling import model
 from pytest_muster.scheduling.claims import OtherRuns, RunBudget
 from pytest_muster.scheduling.ledger import slots_for
@@ -108,6 +112,17 @@ class HostedRun(Simulation):
 
         self.host.at(moment, step)
 
+    def resize(self, moment, sizes):
+        """From then on, it sees that other programs leave so much of each of the host's cards."""
+
+        def step():
+            gpus = tuple(sizes[card] for card in self.cards)
+            self.nodes[0] = self.nodes[0]._replace(gpus=gpus)
+            self._send(model.GpusResized(0, gpus, self.now))
+
+        if self.cards:
+            self._after(self.arrival + moment, step)
+
     def _leave(self):
         self.host.claims.pop(self, None)
         self.workers, self.is_over = {}, True
@@ -147,11 +162,16 @@ class HostedRun(Simulation):
             commands = scheduler.handle(event, OtherRuns(others, self.now))
             host.claims[self] = scheduler.sharing.claim()
         if scheduler.is_done:
-            self._after(0, self._leave)
+            self._after(0, lambda: scheduler.is_done and self._leave())
         return commands
 
     def _execute(self, command):
         if isinstance(command, model.GaveUp):
             self.gave_up += [task.test for task in command.tasks]
             return None
+        if isinstance(command, model.Unplaceable):
+            sizer = Sizer([Host(self.nodes[0], 1, 1, ())], SimpleNamespace(cluster=None))
+            tasks = [replace(task, demand=sizer.fit(task.demand)) for task in command.tasks]
+            self.tasks |= {task.test: task for task in tasks}
+            return model.TasksQueued(tasks, self.now)
         return super()._execute(command)

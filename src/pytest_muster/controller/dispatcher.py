@@ -511,7 +511,10 @@ class Dispatcher:
                 self.budget.note_giving_up(command)
             case model.Unplaceable(tasks):
                 was_waiting = self.nodes.awaits_a_node(now := monotonic())
-                self.submit(self.nodes.refit(self._crowded_out.hold_back(tasks, now), now))
+                # Where tests run in this process too, it may itself be what holds the memory.
+                if not self._is_standalone:
+                    tasks = self._crowded_out.hold_back(tasks, now)
+                self.submit(self.nodes.refit(tasks, now))
                 if self.nodes.awaits_a_node(now) and not was_waiting and not self.is_stopped:
                     test = self._plan.items[self.nodes.unplaceable[0].test].nodeid
                     wait = f"waiting {self.nodes.wait:g} s for one"

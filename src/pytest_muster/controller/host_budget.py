@@ -13,6 +13,7 @@ from time import sleep
 
 from pytest_muster.config.settings import Settings
 from pytest_muster.machine import limits
+from pytest_muster.node.host import gpu_budget
 from pytest_muster.node.transport import LocalTransport
 from pytest_muster.scheduling import model
 from pytest_muster.scheduling.claims import MEMORY, Claim, OtherRuns, Resource, RunBudget, Want
@@ -64,10 +65,18 @@ class HostBudget:
         self._own = RunEntry(Claim(budget, {}, {}), os.getpid(), entries.label(str(root)), {}, {})
         self._pauser.on_pause = self._note_pause
         self._pauser.install()
-        with self._turn():
-            if is_inside_one_of(set(self.others)):
-                self.close()
-            self._add_what_others_hold(has_fixed_memory=settings.memory is not None)
+        self._await_first_sight()
+        if is_inside_one_of(set(self.others)):
+            self.close()
+        self._add_what_others_hold(has_fixed_memory=settings.memory is not None)
+
+    def _await_first_sight(self) -> None:
+        """A run that had overlooked its parent would wait for it. A locked folder is given up."""
+        while True:
+            with self._turn() as has_turn:
+                if has_turn:
+                    return
+            sleep(LOOK_EVERY)
 
     def _add_what_others_hold(self, *, has_fixed_memory: bool) -> None:
         """What was free as this run began is less than there is, and the others know how much."""
@@ -77,7 +86,7 @@ class HostBudget:
             held = sum(claim.holding(Resource("gpu-memory", gpu.uuid)) for claim in claims)
             usable = max((claim.budget.gpus.get(gpu.uuid, 0) for claim in claims), default=0)
             most.append(max(gpu.free, min(usable, gpu.total)))
-            sizes.append(min(gpu.free + held, most[-1]))
+            sizes.append(gpu_budget(min(gpu.free + held, most[-1])))
         alike = [claim for claim in claims if claim.budget.memory_group == own.memory_group]
         memory = own.memory
         if alike and not has_fixed_memory:

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 
 from pytest_muster.controller.plan import Plan
-from pytest_muster.node.host import Host
+from pytest_muster.node.host import Host, gpu_budget
 from pytest_muster.protocol.messages import NodeUsage
 from pytest_muster.scheduling.claims import Resource
 from pytest_muster.scheduling.model import Task
@@ -59,7 +59,7 @@ class OutsideMemory:
             before = gpu.total - sizes[device]
             outside = min(gpu.total, max(least, min(before, most)))
             if abs(outside - before) > _NOISE:
-                sizes[device] = gpu.total - outside
+                sizes[device] = gpu_budget(gpu.total - outside)
         self.bounds = bounds
         for key in [key for key in self._claims if key[0] and key[0] not in others]:
             del self._claims[key]
@@ -119,7 +119,8 @@ class CrowdedOut:
     def due(self, now: float) -> list[Task]:
         if self.tasks and not self._has_said and now > self._since + _WORTH_SAYING:
             self._has_said = True
-            size = format_size(min(task.demand.gpu_memory or 0 for task in self.tasks))
+            too_large = [*filter(self._would_be_cut, self.tasks)] or self.tasks
+            size = format_size(min(task.demand.gpu_memory or 0 for task in too_large))
             self._say(
                 f"waiting up to {_TO_COME_BACK:g} s for {size} on a GPU, of which a program "
                 "other than muster has taken too much"

@@ -17,6 +17,13 @@ from pytest_muster.scheduling.model import Capacity, GpuKind
 from pytest_muster.util.sizes import format_size
 from pytest_muster.util.text import counted
 
+_LEAST_GPU_BUDGET = 1 << 20
+
+
+def gpu_budget(free: int) -> int:
+    """A full card keeps a sliver. Without one, a test there could have no lease and never start."""
+    return max(free, _LEAST_GPU_BUDGET)
+
 
 class Host(NamedTuple):
     capacity: Capacity
@@ -44,7 +51,7 @@ def detect_host(driver: Driver | None, cores: int, slots: int, budget: int | Non
     capacity = Capacity(
         most_workers(slots),
         budget or available,
-        tuple(gpu.free for gpu in gpus),
+        tuple(gpu_budget(gpu.free) for gpu in gpus),
         frozenset(device for device, gpu in enumerate(gpus) if gpu.exclusive),
         tuple(GpuKind(gpu.architecture or gpu.model, gpu.total, gpu.partition) for gpu in gpus),
     )

@@ -71,6 +71,8 @@ class Sharing:
         if others is not None:
             self.others, self._now = others
             self._unreserved.clear()
+            if self._stuck_since and not any(run.is_paused for run in self.others):
+                self._stuck_since.clear()  # A later pause gets the whole patience.
 
     def claim(self) -> Claim:
         wants = tuple(self.wants.values())
