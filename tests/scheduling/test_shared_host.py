@@ -236,6 +236,15 @@ def test_a_paused_run_gives_its_slots_back_and_keeps_its_lock():
     assert other.ended_at == pytest.approx(12, abs=0.3)
 
 
+def test_gangs_that_have_yet_to_start_give_up_room_that_a_program_has_taken():
+    host = SharedHost([16])
+    first = Demand(Shape(gpus=1, exclusive=True), gpu_memory=6)
+    run = host.add(*mixed(alike(1, 1, first), alike(2, 1, on_gpu(7))), context=4)
+    run.resize(1.02, [8])  # The first worker is exiting, and the next two wait for its memory.
+    host.run()
+    assert abs(run.began[1] - run.began[2]) >= 1
+
+
 def test_an_earlier_pause_does_not_use_up_the_patience():
     host = SharedHost(period=0.1)
     holder = host.add(*alike(1, 40, LOCKED))

@@ -23,6 +23,7 @@ _STAY_QUICK = 5.0  # Once a test has started processes, the next may start some 
 _READINGS_TO_AGREE = 3
 _TO_FREE_MEMORY = 30.0
 _TO_FREE_UNATTRIBUTED_MEMORY = 3.0
+_TO_SEE_WHAT_IS_LEFT = 2.0  # at most, as the driver may hang
 
 
 @dataclass(slots=True)
@@ -89,6 +90,7 @@ class Sampler:
         self._due = self._ram_due = self._quick_until = 0.0
         self._taken: list[tuple[SampledGang, SampledTest, _RamSample]] = []
         self._not_ours: deque[list[tuple[int, int]]] = deque(maxlen=_READINGS_TO_AGREE)
+        self.readings = 0  # how many have been observed
         self.awaits_release = False  # What dead gangs still hold looks like another program's.
         self._available_at_first = limits.memory().available
 
@@ -151,6 +153,7 @@ class Sampler:
         taken, self._taken = [each for each in self._taken if each[0].test is each[1]], []
         if (reading := self.reading) is not self._observed:
             self._observed = reading
+            self.readings += 1
             testing = [gang.tenant for gang, test, _ in taken if test.began <= reading.began]
             self.owners.observe(reading, testing)
             bounds = (self.owners.not_ours(gpu, reading) for gpu in self.gpus)
@@ -206,12 +209,22 @@ class _Awaited:
     free: int | None = None  # on all GPUs together, at the first reading after the gang's exit
 
 
+@dataclass
+class _Settling:
+    """A wait was given up. What is left must count as another program's before a lease ends."""
+
+    event: GangEvent
+    last_reading: int
+    deadline: float
+
+
 class GpuReleaseWaiter:
     """Owns the gangs that have exited, until the driver has taken their GPU memory back."""
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._awaited: dict[SampledGang, _Awaited] = {}
+        self._settling: list[_Settling] = []
 
     def expect(self, gang: SampledGang, held: int) -> None:
         """`held` is what the gang may have held on a GPU."""
@@ -225,7 +238,16 @@ class GpuReleaseWaiter:
                 del self._awaited[gang]
                 self._sampler.awaits_release = bool(self._awaited)
                 self._sampler.owners.tenants.discard(gang.tenant)
-                yield GangEvent(gang.number, gang.ranks[0], GpuMemoryFreed(complaint))
+                event = GangEvent(gang.number, gang.ranks[0], GpuMemoryFreed(complaint))
+                if now - awaited.since < _TO_FREE_UNATTRIBUTED_MEMORY:
+                    yield event
+                else:
+                    last = self._sampler.readings + _READINGS_TO_AGREE
+                    self._settling.append(_Settling(event, last, now + _TO_SEE_WHAT_IS_LEFT))
+        for each in list(self._settling):
+            if self._sampler.readings > each.last_reading or now >= each.deadline:
+                self._settling.remove(each)
+                yield each.event
 
     def _outcome(self, awaited: _Awaited, now: float) -> str | None:
         """Returns None while the wait goes on, and then a complaint or nothing."""

@@ -136,12 +136,17 @@ class Pool:
         assert gang.lease
         if self._backfills(gang.queue) and not self._backfill.fits(gang.lease, taken=True):
             return True
-        if gang.is_resized:
-            demand = gang.queue.demand
-            is_suited = self.is_well_placed(gang, demand, demand.gpu_memory or 0)
-            if not (is_suited and self.free.fits(gang.lease, taken=True)):
-                return True
+        if self.is_crowded_out(gang):
+            return True
         return self.shared is not None and self.shared.must_give_way(gang)
+
+    def is_crowded_out(self, gang: Gang) -> bool:
+        """Whether other programs have taken room that a gang has leased."""
+        if not (gang.is_resized and gang.lease):
+            return False
+        demand = gang.queue.demand
+        is_suited = self.is_well_placed(gang, demand, demand.gpu_memory or 0)
+        return not (is_suited and self.free.fits(gang.lease, taken=True))
 
     def scarcest(self) -> Literal["", "slots", "memory", "gpu-memory", "lock", "other-runs"]:
         """What the reserving queue is waiting for."""

@@ -165,6 +165,9 @@ class Scheduler:
         before = self.pool.nodes.capacities[node].gpus
         self.pool.resize(node, gpus, self.gangs.values())
         self._has_resized = True
+        for gang in self._admitted[::-1]:  # These have yet to start, on room that may be gone.
+            if self.pool.is_crowded_out(gang):
+                self._cancel(gang)
         if any(new > old for new, old in zip(gpus, before, strict=True)):
             for queue in [queue for queue in self._queues if queue.demand.cut_from]:
                 for gang in queue.gangs.values():
