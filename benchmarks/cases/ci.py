@@ -7,10 +7,9 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from benchmarks import commands
-from benchmarks.harness import Bench, CaseFailed, Contender, Figure
+from benchmarks.harness import Bench, CaseFailed, Contender, Figure, ratio
 from benchmarks.suites import Runner, Suite
 
 _PARAMETRIZED = """
@@ -72,12 +71,15 @@ def waives(bench: Bench) -> Iterator[Figure]:
     for name, text in files.items():
         (bench.folder / name).write_text(text, encoding="utf-8")
 
+    whole: dict[str, float] = {}
+
     def contender(runner: Runner, waived: int, stale: str) -> Contender:
         def seconds() -> float:
             finished = suite.run(runner, "--collect-only", "-q", "-pmuster")
             _, found, rest = finished.output.rpartition(f"stopwatch {waived} ")
             if finished.exit_code or not found or stale not in finished.output:
                 raise finished.failure(f"expected {waived} waived tests, and {stale!r}")
+            whole[runner.name] = finished.seconds
             return float(rest.split()[0])
 
         return Contender(runner.name, seconds, most_rounds=1)
@@ -88,16 +90,22 @@ def waives(bench: Bench) -> Iterator[Figure]:
         contender(waiving, 99 * len(modules), f"match no test: {len(modules)}\n"),
         contender(Runner("without", variables=alone), 0, ""),
     )
-    yield from (ours, plain, Figure("added", ours.value - plain.value, "s", at_most=1.0))
+    added = Figure("added", ours.value - plain.value, "s")
+    collection = Figure("collection without waives", whole[plain.name], "s")
+    yield from (added, collection, ratio(added, collection, at_most=0.1))
 
 
-_MEASURED_COMMAND = """
-import pathlib, re
-from pytest_muster.cli.main import main
-
-code = main()
+_WITH_PEAK = """
+import pathlib, re, sys
+{}
 print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-raise SystemExit(code)
+"""
+_MERGE = "from pytest_muster.cli.main import main; assert main() == 0"
+_JOIN_UNCHECKED = """
+from xml.etree import ElementTree
+root = ElementTree.Element("testsuites")
+root.extend([ElementTree.parse(name).getroot() for name in sys.argv[1:]])
+ElementTree.ElementTree(root).write("joined.xml")
 """
 
 
@@ -120,20 +128,27 @@ def merge(bench: Bench) -> Iterator[Figure]:
         text = f"<testsuite><properties>{properties}</properties>{cases}</testsuite>"
         (bench.folder / f"{shard}.xml").write_text(text, encoding="utf-8")
     files = [f"{shard}.xml" for shard in range(1, count + 1)]
-    peaks = []
+    peaks: dict[str, Figure] = {}
 
-    def seconds() -> float:
-        command = [sys.executable, "-c", _MEASURED_COMMAND, "merge", *files, "-o", "all.xml"]
-        finished = commands.run(command, bench.folder)
-        right = f"all.xml: {50 * count} failed, {950 * count} passed\n"
-        if finished.exit_code or not finished.output.startswith(right):
-            raise finished.failure(f"the merge should print {right!r} and exit with 0")
-        peaks.append(int(finished.output.split()[-1]) * 1024 / 1e6)
-        return finished.seconds
+    def contender(name: str, source: str, arguments: list[str], right: str = "") -> Contender:
+        def seconds() -> float:
+            command = [sys.executable, "-c", _WITH_PEAK.format(source), *arguments]
+            finished = commands.run(command, bench.folder)
+            if finished.exit_code or not finished.output.startswith(right):
+                raise finished.failure(f"it should print {right!r} and exit with 0")
+            peak = int(finished.output.split()[-1]) * 1024 / 1e6
+            peaks[name] = Figure(f"{name}: peak memory", peak, "MB")
+            return finished.seconds
 
-    (time,) = bench.race(Contender("muster merge", seconds))
-    yield replace(time, at_most=5.0)
-    yield Figure("peak memory", max(peaks), "MB", at_most=300, samples=tuple(peaks))
+        return Contender(name, seconds)
+
+    totals = f"all.xml: {50 * count} failed, {950 * count} passed\n"
+    ours, plain = bench.race(
+        contender("muster merge", _MERGE, ["merge", *files, "-o", "all.xml"], totals),
+        contender("ElementTree", _JOIN_UNCHECKED, files),
+    )
+    yield from (ours, plain, ratio(ours, plain, at_most=5))
+    yield from (*peaks.values(), ratio(peaks[ours.name], peaks[plain.name], at_most=3))
 
 
 def shards(bench: Bench) -> Iterator[Figure]:

@@ -8,6 +8,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from benchmarks.cases.overhead import trivial_suite
 from benchmarks.harness import Bench, CaseFailed, Contender, Figure, ratio
 from benchmarks.suites import Runner, Suite, all_pass, muster, support, xdist
 from pytest_muster.scheduling.model import Capacity, Demand, Shape, Task
@@ -133,6 +134,9 @@ def scheduler(bench: Bench) -> Iterator[Figure]:
         "mostly small": lambda: min(70, max(1, randomness.lognormvariate(1.8, 1))),
         "evenly spread": lambda: randomness.uniform(1, 65),
     }
+    suite, count = trivial_suite(bench)
+    seconds = suite.passing_run(Runner("pytest"), count)
+    yield (empty_test := Figure("an empty test under plain pytest", seconds / count * 1e6, "us"))
     card = 80 * GIB
     step = card // 128
     for name, draw_size in spreads.items():
@@ -153,4 +157,5 @@ def scheduler(bench: Bench) -> Iterator[Figure]:
         makespan = simulation.now / simulation.lower_bound()
         yield Figure(f"{name}: makespan / lower bound", makespan, "x", at_most=1.15)
         each = simulation.thinking / simulation.decisions * 1e6
-        yield Figure(f"{name}: one decision", each, "us", at_most=100)
+        decision = Figure(f"{name}: one decision", each, "us")
+        yield from (decision, ratio(decision, empty_test, at_most=0.2))

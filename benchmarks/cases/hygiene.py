@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import commands
-from benchmarks.harness import Bench, Contender, Figure
+from benchmarks.harness import Bench, Contender, Figure, ratio
 from benchmarks.suites import Runner, Suite, all_pass, numbered_tests
 
 _IN_ORDER = ("-p", "no:randomly")
@@ -60,11 +59,7 @@ def checks(bench: Bench) -> Iterator[Figure]:
 
     checked = Runner("hygiene and leak checks", ("--muster-hygiene", "--muster-leaks=fail"))
     plain, ours = bench.race(contender(Runner("pytest")), contender(checked), unit="ms")
-    yield from (
-        plain,
-        ours,
-        Figure("added to each test", ours.value - plain.value, "ms", at_most=1),
-    )
+    yield from (plain, ours, ratio(ours, plain, at_most=2.5))
 
 
 def why(bench: Bench) -> Iterator[Figure]:
@@ -73,9 +68,8 @@ def why(bench: Bench) -> Iterator[Figure]:
     files = {f"test_{module}.py": _IMPORTS + numbered_tests(_TEST, 100) for module in range(count)}
     guilty = f"test_{count // 3}.py"
     files[guilty] += _POLLUTER
-    Suite(bench.folder, {}).write(
-        files | {"conftest.py": _CONFTEST, "test_z.py": _IMPORTS + _VICTIM}
-    )
+    suite = Suite(bench.folder, {}, _IN_ORDER)
+    suite.write(files | {"conftest.py": _CONFTEST, "test_z.py": _IMPORTS + _VICTIM})
     muster = str(Path(sys.executable).with_name("muster"))
     question = [muster, "why", "test_z.py::test_victim", "--json"]
 
@@ -86,5 +80,11 @@ def why(bench: Bench) -> Iterator[Figure]:
             raise finished.failure("it should name the polluter, with a command that fails")
         return finished.seconds
 
-    (seconds,) = bench.race(Contender("muster why", measure))
-    yield replace(seconds, at_most=15)
+    def whole_suite() -> float:
+        finished = suite.run(Runner("pytest"))
+        if "1 failed" not in finished.output:
+            raise finished.failure("the victim alone should fail")
+        return finished.seconds
+
+    ours, plain = bench.race(Contender("muster why", measure), Contender("pytest", whole_suite))
+    yield from (ours, plain, ratio(ours, plain, at_most=4))

@@ -8,7 +8,6 @@ import random
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import commands
@@ -54,19 +53,18 @@ def start_and_stop(bench: Bench) -> Iterator[Figure]:
             raise CaseFailed("a rank did not run")
         return seconds
 
-    def stop() -> float:
-        on_both_ranks(*_LAUNCH, "--ranks=2", "failing.py", expected_code=1)
+    def stop(*command: str) -> float:
+        on_both_ranks(*command, "failing.py", expected_code=1)
         return time.time() - float(marks[1].read_text())
 
-    ours, torchrun, stopping = bench.race(
-        Contender("muster launch", lambda: on_both_ranks(*_LAUNCH, "--ranks=2", "trivial.py")),
-        Contender(
-            "torchrun", lambda: on_both_ranks(*_TORCHRUN, "--nproc-per-node=2", "trivial.py")
-        ),
-        Contender("from a failure to the end", stop),
+    ours, theirs = (*_LAUNCH, "--ranks=2"), (*_TORCHRUN, "--nproc-per-node=2")
+    figures = bench.race(
+        Contender("muster launch", lambda: on_both_ranks(*ours, "trivial.py")),
+        Contender("torchrun", lambda: on_both_ranks(*theirs, "trivial.py")),
+        Contender("muster launch, after a failure", lambda: stop(*ours)),
+        Contender("torchrun, after a failure", lambda: stop(*theirs), most_rounds=1),
     )
-    yield from (ours, torchrun, ratio(ours, torchrun, at_most=0.5))
-    yield replace(stopping, at_most=1.0)
+    yield from (*figures, ratio(*figures[:2], at_most=0.5), ratio(*figures[2:], at_most=0.033))
 
 
 def _machine(number: int, count: int) -> dict[str, object]:
@@ -106,5 +104,13 @@ def auto_map(bench: Bench) -> Iterator[Figure]:
             raise CaseFailed("more traffic crosses machines than with each group on one")
         return seconds
 
-    (figure,) = bench.race(Contender(f"mapping {len(ranks)} ranks", measure))
-    yield replace(figure, at_most=5.0)
+    def score_once() -> float:
+        began = time.perf_counter()
+        between_machines(group)
+        return time.perf_counter() - began
+
+    mapping, scoring = bench.race(
+        Contender(f"mapping {len(ranks)} ranks", measure),
+        Contender("scoring one mapping", score_once),
+    )
+    yield from (mapping, scoring, ratio(mapping, scoring, at_most=300))

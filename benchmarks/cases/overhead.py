@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 import psutil
 
@@ -125,29 +124,30 @@ def memory(bench: Bench) -> Iterator[Figure]:
 
 
 _TIMED_IMPORT = """
-import time
-import pytest
-
-started = time.perf_counter()
-import pytest_muster.plugin
-print(time.perf_counter() - started)
+import time, {earlier}
+began = time.perf_counter()
+import {module}
+print(time.perf_counter() - began)
 """
 
 
 def idle_import(bench: Bench) -> Iterator[Figure]:
     """What every pytest run pays for having the plugin installed."""
 
-    def milliseconds() -> float:
-        finished = commands.run([sys.executable, "-c", _TIMED_IMPORT], bench.folder)
+    def milliseconds(script: str) -> float:
+        finished = commands.run([sys.executable, "-c", script], bench.folder)
         if finished.exit_code:
-            raise finished.failure("cannot import the plugin")
+            raise finished.failure("the import has failed")
         return 1000 * float(finished.output.split()[-1])
 
-    def median_of_five() -> float:
-        return statistics.median(milliseconds() for _ in range(5))
+    def contender(module: str, earlier: str) -> Contender:
+        script = _TIMED_IMPORT.format(module=module, earlier=earlier)
+        return Contender(module, lambda: statistics.median(milliseconds(script) for _ in range(5)))
 
-    (cost,) = bench.race(Contender("plugin, after pytest", median_of_five), unit="ms")
-    yield replace(cost, at_most=10)
+    ours, theirs = bench.race(
+        contender("pytest_muster.plugin", "pytest"), contender("pytest", "sys"), unit="ms"
+    )
+    yield from (ours, theirs, ratio(ours, theirs, at_most=0.05))
 
 
 _WIDE_FIXTURE = """

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import commands
-from benchmarks.harness import Bench, CaseFailed, Contender, Figure
+from benchmarks.harness import Bench, CaseFailed, Contender, Figure, ratio
 from benchmarks.suites import support
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import Attempt, UsageSample
@@ -19,7 +19,7 @@ _WORKERS, _GPUS, _ONE_FAILS_IN = 16, 8, 50
 
 
 def large_run(bench: Bench) -> Iterator[Figure]:
-    """The page must open in under 3 s."""
+    """The baseline is a page that has only the tests' names and times, as plain text."""
     browsers = support("browser")
     count = bench.scaled(100_000)
     _record(bench.folder, count)
@@ -34,16 +34,29 @@ def large_run(bench: Bench) -> Iterator[Figure]:
 
     yield from bench.race(Contender("muster report --html", write))
     yield Figure("size", page.stat().st_size / 1e6, "MB")
+    listing = bench.folder / "listing.html"
+    rows = (f"{_name(number)} passed 0.25 s" for number in range(count))
+    listing.write_text("<pre>{}</pre>".format("\n".join(rows)), encoding="utf-8")
     try:
         with browsers.chromium() as browser:
-            opening, searching = bench.race(
+            opening, text, searching = bench.race(
                 Contender("open", lambda: _open(browser, page, count)),
+                Contender("open as plain text", lambda: _open_text(browser, listing)),
                 Contender("search", lambda: _search(browser.open(page))),
             )
     except browsers.NoBrowser as reason:
         raise CaseFailed(str(reason)) from None
-    yield Figure("open", opening.value, "s", at_most=3, samples=opening.samples)
-    yield searching
+    yield from (opening, text, ratio(opening, text, at_most=2), searching)
+
+
+def _name(number: int) -> str:
+    return f"tests/unit/test_ops_{number // 200}.py::TestOps::test_op[f16-{number}]"
+
+
+def _open_text(browser: Any, page: Path) -> float:
+    browser.driver.get(page.as_uri())
+    browser.wait_for_paint()
+    return float(browser.run("return performance.now()") / 1000)
 
 
 def _open(browser: Any, page: Path, count: int) -> float:
@@ -66,7 +79,7 @@ def _search(browser: Any) -> float:
 
 def _record(folder: Path, count: int) -> None:
     chance, history = random.Random(0), History(folder / "h", print)
-    tests = [f"tests/unit/test_ops_{n // 200}.py::TestOps::test_op[f16-{n}]" for n in range(count)]
+    tests = list(map(_name, range(count)))
     history.begin_run(
         tests, root=folder, arguments=[], prefix="", start_mode="fork", slots=_WORKERS,
         properties={}, gpus={},

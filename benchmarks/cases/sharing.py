@@ -149,8 +149,17 @@ def one_killed(bench: Bench) -> Iterator[Figure]:
         card.check()
         return max(moment for _, step, moment in card.events() if step > 0) - ended
 
-    (figure,) = bench.race(Contender("from its end to the others' tests", until_both_have_started))
-    yield Figure(figure.name, figure.value, "s", at_most=1.0, samples=figure.samples)
+    def alone() -> float:
+        began = time.perf_counter()
+        with contextlib.ExitStack() as stack:
+            _await_passes(card.start(stack, suites[0]), 1)
+        return time.perf_counter() - began
+
+    after_kill, whole_run = bench.race(
+        Contender("from its end to the others' tests", until_both_have_started),
+        Contender("one of those runs alone", alone),
+    )
+    yield from (after_kill, whole_run, ratio(after_kill, whole_run, at_most=0.8))
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -179,7 +188,12 @@ def quick_beside_long(bench: Bench) -> Iterator[Figure]:
             return alone()
 
     first, second = bench.race(Contender("alone", alone), Contender("beside a long run", beside))
-    yield from (first, second, Figure("more", second.value - first.value, "s", at_most=2.0))
+    more = Figure("more", second.value - first.value, "s")
+    yield from (
+        first,
+        second,
+        ratio(more, Figure("one of the long run's tests", 1, "s"), at_most=2),
+    )
 
 
 def lone_run(bench: Bench) -> Iterator[Figure]:
