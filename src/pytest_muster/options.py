@@ -14,13 +14,13 @@ _OPEN_PORTS = "MUSTER_OPEN_PORTS"
 
 # name: (metavar, help). Values stay text until `read`, so both spellings get the same errors.
 _SINGLE = {
-    "workers": ("N", "slots to fill; a test takes one, a gang one per rank (default: cores)"),
+    "workers": ("N", "tests at once; one with ranks counts for each (default: cores)"),
     "timeout": ("SECONDS", "limit for each test; a timeout marker wins"),
     "start": ("MODE", "how workers start: auto (default), fork, preload or spawn"),
     "preload": ("MODULES", "what is imported ahead: auto (default), off, or module names"),
     "warm-children": (
         "WHICH",
-        "what tests start from a template: multiprocessing (default), all or off",
+        "which of tests' children start warm: multiprocessing (default), all or off",
     ),
     "affected": ("HOW", "run the tests that a change can reach: first, only or off (default)"),
     "isolate": ("SCOPE", "replace a worker after each: none (default), file or test"),
@@ -53,7 +53,7 @@ _REPEATED = {
     "ray-env": ("NAME", "send this variable to Ray's nodes, even if it looks like a secret"),
 }
 _SWITCHES = {
-    "": "run the tests in parallel, under muster's controller",
+    "": "run the tests in parallel, in worker processes",
     "resume": "finish the last unfinished run",
     "hygiene": "seed each test, and restore the global state that it changes",
     "waives-check": "run only the waived tests, and list those that pass again",

@@ -18,6 +18,7 @@ from pytest_muster.sharing import words
 from pytest_muster.sharing.entries import RunEntry
 from support.network import confine, keep_few_variables, skip_unless_confined
 from support.simulated_gpu import Card, Machine
+from support.terminal import PseudoTerminal
 
 from .manual import PAGES, ROOT, Page, assert_shows
 
@@ -110,7 +111,56 @@ def sharing(page, suite):
 
 @for_page("children.md")
 def children(page, suite):
+    add_gpus(suite, *["24GiB"] * 3)
     page.save("test_it.py", "needs(cold=True)")
+    page.save("conftest.py", "_spawn_processes")
+    suite.write(
+        test_spawning="""
+        import simcuda
+
+        class TestSpawning:
+            def _spawn_processes(self): pass
+            def test_share(self): assert (simcuda.device_count(), os.environ["MUSTER_CPUS"]) == (2, "2")
+    """
+    )
+
+
+@for_page("affected.md")
+def affected(page, suite):
+    suite.env["XDG_STATE_HOME"] = str(suite.root.parent)
+    suite.file("test_it.py", PASSING)
+    assert "1 deselected" in page.run("=only")
+
+
+@for_page("debugging.md")
+def debugging(page, suite):
+    suite.file("test_it.py", "def test_it(): assert False")
+    assert "(Pdb) 42" in page.shell(f"printf 'p 42\\nc\\n' | {page.take('--pdb')}", code=1)
+
+
+@for_page("watch.md")
+def watch(page, suite):
+    require("watchfiles")
+    suite.env["XDG_RUNTIME_DIR"] = suite.env["XDG_STATE_HOME"] = str(suite.root.parent)
+    suite.file("tests/test_it.py", PASSING)
+    install, command = page.take("muster watch").splitlines()
+    page.command(install)
+    with PseudoTerminal(shlex.split(command), suite.root, suite.env) as terminal:
+        terminal.expect("1 passed")
+        terminal.send("q")
+        terminal.exit_code()
+    page.shell("muster server stop")
+
+
+@for_page("hardware.md")
+def hardware(page, suite):
+    assert "skipped" in page.run("--hardware", code=5)
+
+
+@for_page("containers.md")
+@for_page("limits.md")
+def with_one_test(page, suite):
+    suite.file("test_it.py", PASSING)
 
 
 @for_page("migrating.md")
@@ -151,7 +201,7 @@ def running(page, suite):
     suite.file("tests/helpers.py", "import simcuda\nHAS_FP8 = simcuda.capability() >= (8, 9)")
     suite.file("tests/test_fp8.py", f"import helpers\n{PASSING}")
     suite.file("tests/test_other.py", f"import eager\n{PASSING}")
-    assert_shows(page.take("because"), suite.run().output)
+    assert_shows(page.take("because"), page.run("--muster-timeout"))
     # The rest of the sample depends on torch, on what is installed and on what is slow.
     sample = re.sub(
         r"(?m)^ +(back ends|the mpi|imported once|\d|of which).*", "", page.take("machine:")
@@ -204,7 +254,6 @@ def resources(page, suite):
     add_gpus(suite, *["24GiB"] * 5)
     page.save("pytest.ini", "muster_markers")
     page.save("conftest.py", "llama_70b")
-    page.save("spawning/conftest.py", "_spawn_processes")
     page.save("test_it.py", "def test_big_model", "def test_fits")
     suite.file(
         "mylib.py", "import simcuda\nkept = []\ndef train(): kept.append(simcuda.allocate('1g'))"
@@ -220,18 +269,8 @@ def resources(page, suite):
         def test_llama_70b(): assert simcuda.device_count() == 4
     """
     )
-    suite.file(
-        "spawning/test_spawning.py",
-        """
-        import os, simcuda
-
-        class TestSpawning:
-            def _spawn_processes(self): pass
-            def test_lease(self): assert (simcuda.device_count(), os.environ["MUSTER_CPUS"]) == (2, "2")
-    """,
-    )
     assert suite.run("--strict-markers", "--muster-memory=16GiB").verdicts == passed(
-        "test_big_model", "test_fits", "test_two", "test_llama_70b", "test_lease"
+        "test_big_model", "test_fits", "test_two", "test_llama_70b"
     )
 
 
@@ -380,13 +419,15 @@ def hygiene(page, suite):
             assert "CUBLAS_WORKSPACE_CONFIG" in os.environ
     """,
     )
-    assert "2 passed" in page.run("--muster-leaks")
+    assert "2 passed" in page.run("$ pytest --muster-leaks")
     (suite.root / "tests/test_io.py").unlink()
+    suite.file("test_it.py", PASSING)
+    page.run("--muster-hygiene")
     suite.file("tests/test_amp.py", "import mylib\ndef test_double(): mylib.dtype = 'float64'")
     suite.file(
         "tests/test_loss.py", "import mylib\ndef test_dtype(): assert mylib.dtype == 'float32'"
     )
-    result = suite.run("--muster-workers=1")
+    result = suite.run("--muster-workers=1", "tests")
     assert result.verdicts == {"test_double": "passed", "test_dtype": "failure"}
 
 

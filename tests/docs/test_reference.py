@@ -13,6 +13,9 @@ REFERENCE = (ROOT / "docs/reference.md").read_text()
 NAMES = options._SINGLE | options._REPEATED | options._SWITCHES
 FLAGS = set(map(options._flag, NAMES))
 KEYS = set(map(options._key, NAMES | options._INI_ONLY))
+USER_PAGES = [
+    page for page in PAGES if page.stem not in ("architecture", "benchmarks", "CONTRIBUTING")
+]
 
 
 def column(title):
@@ -27,7 +30,7 @@ def column(title):
 
 
 def test_it_names_every_option_key_hook_and_command():
-    assert set(re.findall(r"^\| `(--muster[a-z-]*)", REFERENCE, re.M)) == FLAGS
+    assert set(re.findall(r"^\| \[`(--muster[a-z-]*)", REFERENCE, re.M)) == FLAGS
     assert column("Ini keys").keys() == set(map(options._key, options._INI_ONLY))
     assert column("Hooks").keys() == {name for name in dir(hookspecs) if name.startswith("pytest_")}
     commands = {name.partition(" --")[0] for name in column("Commands")}
@@ -79,6 +82,13 @@ def test_links_lead_somewhere(path):
         return target.exists() and (not anchor or anchor in anchors(target))
 
     assert [link for link in links(path) if not works(*link)] == []
+
+
+@pytest.mark.parametrize("path", USER_PAGES, ids=lambda path: path.stem)
+def test_a_page_opens_with_an_example_and_uses_no_internal_word(path):
+    assert FENCE.search(path.read_text().partition("\n## ")[0])
+    words = re.findall(r"(?i)\b(gangs?|leas(?:e|es|ed|ing)|controller|reaper)\b", prose(path))
+    assert set(words) <= ({"gang"} if "called a *gang*" in prose(path) else set())
 
 
 def test_the_readme_links_to_every_page():
