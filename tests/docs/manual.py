@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_muster.history.location import Server, parse_location
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^ *(`{3,}|~{3,}) *(\w*).*?\n(.*?)^ *\1$", re.MULTILINE | re.DOTALL)
 # Examples leave these out. Each is added only where it is used, as frameworks are slow to import.
 IMPORTS = {
