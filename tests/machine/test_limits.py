@@ -18,6 +18,7 @@ def host(root, cgroup, **files):
 @pytest.fixture
 def eight_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.delenv("SLURM_CPUS_ON_NODE", raising=False)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,18 @@ def eight_cores(monkeypatch):
 )
 def test_cores(tmp_path, eight_cores, cgroup, files, cores):
     assert limits.cores(host(tmp_path, cgroup, **files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("given", "cores", "group"),
+    [("3", 3, "slurm 12.0"), ("8", 8, ""), ("64", 8, ""), ("0", 8, ""), ("2(x3)", 8, "")],
+)
+def test_cpus_that_slurm_gives_count_as_a_quota(
+    tmp_path, eight_cores, monkeypatch, given, cores, group
+):
+    for name, value in {"CPUS_ON_NODE": given, "JOB_ID": "12", "STEP_ID": "0"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert (limits.cores(tmp_path), limits.cpu_group(tmp_path)) == (cores, group)
 
 
 @pytest.mark.parametrize(

@@ -55,12 +55,20 @@ def _quotas(root: Path) -> Iterator[tuple[int, Path]]:
             yield math.ceil(int(quota[0]) / int(quota[1])) or 1, folder
 
 
-def cores(root: Path = ROOT) -> int:
+def _cores_allowed(root: Path) -> int:
     return min([len(affinity()), *(quota for quota, _ in _quotas(root))])
 
 
+def cores(root: Path = ROOT) -> int:
+    """Slurm may give a job some of a node's CPUs, and yet not keep it from the others."""
+    allowed, given = _cores_allowed(root), os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return min(allowed, int(given) or allowed) if given.isdecimal() else allowed
+
+
 def cpu_group(root: Path = ROOT) -> str:
-    """Names the cgroup whose quota is less than this process's cores, if there is one."""
+    """Names the Slurm step or the cgroup that has fewer CPUs than this process can run on."""
+    if cores(root) < _cores_allowed(root):
+        return f"slurm {os.environ.get('SLURM_JOB_ID', '')}.{os.environ.get('SLURM_STEP_ID', '')}"
     return _tightest(_quotas(root), len(affinity()))
 
 

@@ -31,7 +31,7 @@ class RunBudget(NamedTuple):
     memory: int
     gpus: Mapping[str, int]  # what programs other than muster leave of each
     cores: frozenset[int]
-    cpu_group: str = ""  # the cgroup that limits its CPU time, if one does
+    cpu_group: str = ""  # the cgroup or the Slurm step that limits its CPUs, if one does
     memory_group: str = ""
     physical_memory: int = 0
 

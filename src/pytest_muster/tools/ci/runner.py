@@ -22,6 +22,7 @@ from pytest_muster.reports.junit.suites import write_error_report, write_report
 from pytest_muster.tools.ci import outcomes, plugin
 from pytest_muster.tools.ci.outcomes import CaseExit, CaseOutcome
 from pytest_muster.tools.ci.plan import CasePlan
+from pytest_muster.tools.ci.witness import Witness
 from pytest_muster.util.clock import monotonic
 
 _SECONDS_TO_STOP = 60.0  # for pytest to stop its tests and write its report
@@ -96,11 +97,16 @@ class JobRunner:
         began = monotonic()
         passed_on, timed_out, kill_at, ended = 0, False, math.inf, None
         errors = ""
-        with contextlib.closing(Follower(child.log)) as follower:
+        child.wait(0)  # pytest starts first, so that it gets any signal that the witness gets.
+        with (
+            contextlib.closing(Follower(child.log)) as follower,
+            contextlib.closing(Witness()) as witness,
+        ):
             while ended is None:
                 now = monotonic()
                 if passed_on < len(self.signals):
-                    child.send_signal(self.signals[passed_on])
+                    if passed_on or not witness.also_got(self.signals[0]):
+                        child.send_signal(self.signals[passed_on])
                     passed_on, kill_at = passed_on + 1, min(kill_at, now + _SECONDS_TO_STOP)
                 elif now > kill_at:
                     child.send_signal(signal.SIGKILL)
