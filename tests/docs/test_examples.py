@@ -306,6 +306,8 @@ def ci(page, suite):
     assert "missing" in output
     assert "1 passed" in output
 
+    # test_recipes.py runs these on a real Slurm, where one is installed.
+    assert "1 passed" in page.command(re.sub(r"^srun( --\S+)+", "", page.take("srun --")))
     suite.file("cases.txt", "tests")
     page.save("tests.sbatch", "#SBATCH")
     page.shell("SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=1 bash tests.sbatch")

@@ -157,6 +157,24 @@ def test_a_preempted_job_tells_the_truth_and_is_resumed(suite, number):
     assert len(reports(suite)) == 3
 
 
+def test_pytest_gets_one_signal_when_every_process_of_the_job_is_sent_one(suite):
+    suite.write(
+        conftest="""
+        def pytest_collection():
+            signal.signal(signal.SIGTERM, lambda *_: note("signal"))
+            touch("ready")
+            wait_for("notes")
+            time.sleep(0.5)
+            pytest.exit("that was time enough to pass a signal on")
+        """
+    )
+    process = start_job(suite)
+    suite.wait_for("ready")
+    for each in suite.processes():  # as Slurm does
+        each.terminate()
+    assert (suite.finish(process).code, suite.notes()) == (2, [("signal",)])
+
+
 def test_a_job_is_not_resumed_on_another_commit(suite):
     suite.write(test_a="def test_a(): note(); assert 0\ndef test_b(): pass")
     suite.file("cases.txt", "test_a.py -x --muster-workers=1 --muster-retries=0")
