@@ -487,7 +487,7 @@ class Results:
     def add_unexpected_tests(self, tests: list[str]) -> None:
         if set(tests) - self._unexpected:
             self._unexpected.update(tests)
-            headline = "a worker collected tests that the controller did not, so they never run"
+            headline = "a worker collected tests that the pytest process did not, so they never run"
             self.add_worker_error("collection", headline, [("tests", "\n".join(tests))])
 
     def tick(self, now: float, running: Sequence[RunningTest]) -> None:
