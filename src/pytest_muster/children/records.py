@@ -35,6 +35,7 @@ class ChildReport:
 
     warm: int = 0
     cold: dict[str, int] = field(default_factory=dict)  # by reason
+    loading: float = 0.0  # the seconds for which it has waited for templates
     had_forks: bool = False  # A fork of a template has taken part in the test.
     # If what was imported ahead may have decided the result, these are the lessons behind it.
     wrong_guess: dict[str, Lesson] | None = None

@@ -28,6 +28,7 @@ from pytest_muster.processes import tree
 from pytest_muster.processes.channel import Channel
 from pytest_muster.startup.fork_safety import open_descriptors
 from pytest_muster.startup.imports import Import
+from pytest_muster.util.clock import monotonic
 
 _TO_LOAD = 300.0  # seconds
 _MOST_DESCRIPTORS = 250
@@ -52,6 +53,7 @@ class Starter:
     def __init__(self, context: ChildContext, *, is_launcher: bool = False) -> None:
         self.templates = ChildTemplates(context.folder)
         self.is_enabled = True
+        self.loading = 0.0  # the seconds spent waiting for templates, since this was last reset
         self.spawn_kind = ""
         self.test_module = ("", "")  # its name and its file
         self.before_start: Callable[[], object] = str
@@ -100,8 +102,10 @@ class Starter:
             self.before_start()
             if self.is_enabled:
                 with self._lock:
+                    began = monotonic()
                     request = self._request(command, os.path.realpath(folder), usual, caller)
                     pid, imports = self._start_warm(request, usual), request.imports
+                    self.loading += monotonic() - began
         except Exception as error:
             reason = str(error) if isinstance(error, NoTemplateError) else "a template failed"
             records.log(self._context.folder, "cold", "", reason)

@@ -120,6 +120,7 @@ class ChildTracker:
             return None
         self._read_log()
         report = self._report
+        report.loading, self._starter.loading = self._starter.loading, 0.0
         for kind, seen in self._seen.items():
             lesson = report.lessons[kind] = self._starter.lesson(kind)
             lesson.count = max(lesson.count, len(seen.unused))

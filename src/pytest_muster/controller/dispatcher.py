@@ -294,6 +294,9 @@ class Dispatcher:
             case messages.Recorded():
                 if rank == 0:
                     self._results.publisher.recorded(message)
+            case messages.ToreDown(steps):
+                if rank == 0:
+                    self._results.add_teardowns(steps, gang.shape.ranks)
             case messages.StaleModules(found, imports):
                 gang.is_excused = True
                 self._policy.avoid_stale(gang.recipe, gang.shape, found, imports)

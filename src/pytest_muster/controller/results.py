@@ -6,6 +6,7 @@ import builtins
 import dataclasses
 import functools
 import re
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -27,7 +28,15 @@ from pytest_muster.controller.verdict import Verdict, attempt_of, judge
 from pytest_muster.controller.warm_children import Cleared, FailsCold, Stands, WarmChildren
 from pytest_muster.history import records
 from pytest_muster.history.recorder import History
-from pytest_muster.history.records import FAILURES, NODE, Attempt, RunNote
+from pytest_muster.history.records import (
+    FAILURES,
+    NODE,
+    Attempt,
+    FixtureStep,
+    RunNote,
+    Teardown,
+    Unfinished,
+)
 from pytest_muster.history.summary import is_flaky
 from pytest_muster.machine.room import GPU
 from pytest_muster.metrics.plugin import metrics_of
@@ -37,6 +46,7 @@ from pytest_muster.reports.junit import cases
 from pytest_muster.reports.terminal import Running, Terminal
 from pytest_muster.scheduling.model import Task
 from pytest_muster.selection.unstable import excuse
+from pytest_muster.util.clock import monotonic
 
 if TYPE_CHECKING:
     from pytest_muster.affected.plugin import AffectedTests
@@ -90,7 +100,8 @@ class Results:
         self.children = children
         self.tally = Tally()
         self.awaited = set(range(len(plan.items)))
-        self.cut_short: list[str] = []  # A signal has stopped these, and resuming repeats them.
+        # A signal has stopped these, and resuming repeats them.
+        self.cut_short: list[Unfinished] = []
         self.holds_gpu_memory = False  # whether this process does, since it loaded the suite
         self.affected: AffectedTests | None = None
         self.left_for_this_process: set[int] = set()
@@ -192,6 +203,7 @@ class Results:
         """Take an attempt that checks a failure with warm children, and act on what it shows."""
         number, failure = test.number, self._earlier[test.number][-1]
         attempt = attempt_of(self.plan.ids[number], verdict, test)
+        attempt.children = self.children.account_for(test)
         match self.children.check(failure.attempt, attempt, verdict, test):
             case None:
                 return self._task_for_check(number) if may_retry else None
@@ -301,6 +313,7 @@ class Results:
     def _settle(self, number: int, verdict: Verdict, test: RunningTest | None = None) -> Attempt:
         _excuse_if_unstable(self.plan.items[number], verdict.reports)
         attempt = attempt_of(self.plan.ids[number], verdict, test)
+        attempt.children = self.children.account_for(test) if test else None
         earlier = self._earlier.get(number, [])
         has_failed = attempt.outcome in FAILURES
         if (
@@ -327,6 +340,8 @@ class Results:
         is_typical = test and not (test.was_cut_short or test.was_debugged)
         if attempt.final and is_typical and (has_failed or not earlier):
             self.contention.note_verdict(attempt, was_contention=False)
+        if test and test.was_cut_short:
+            self.cut_short.append(self._unfinished(test)._replace(stopped=time.time()))
         self._record(
             number, attempt, verdict.reports, was_cut_short=bool(test and test.was_cut_short)
         )
@@ -335,16 +350,20 @@ class Results:
     @property
     def cancelled(self) -> list[str]:
         """Under `muster watch`, a test that was cut short is no failure for the next run."""
-        return self.cut_short if options.is_watched(self.publisher.config) else []
+        is_watched = options.is_watched(self.publisher.config)
+        return [each.test for each in self.cut_short] if is_watched else []
+
+    def _unfinished(self, test: RunningTest) -> Unfinished:
+        # The start is worked out once, since any change to it would cost a write.
+        test.started_at = test.started_at or time.time() - (monotonic() - test.started)
+        return Unfinished(self.plan.ids[test.number], test.started_at, len(test.ranks), test.phase)
 
     def _record(
         self, number: int, attempt: Attempt, reports: Reports, *, was_cut_short: bool = False
     ) -> None:
         earlier = self._earlier.get(number, [])
         attempt.number = len(earlier) + 1
-        if was_cut_short:
-            self.cut_short.append(attempt.test)
-        else:
+        if not was_cut_short:
             self.history.record(attempt)
         if attempt.final:
             self._publish(number, attempt, reports)
@@ -484,6 +503,13 @@ class Results:
         self.tally.failed += 1
         self.publisher.worker_error(worker, FailureRepr(headline, None, evidence), is_after_test)
 
+    def add_teardowns(self, steps: Sequence[FixtureStep], ranks: int) -> None:
+        """Record the teardowns that a gang has just made, one after another, outside any test."""
+        started = time.time()
+        for step in steps:
+            started -= step.seconds
+            self.history.record_teardown(Teardown(started, ranks, step))
+
     def add_unexpected_tests(self, tests: list[str]) -> None:
         if set(tests) - self._unexpected:
             self._unexpected.update(tests)
@@ -502,7 +528,7 @@ class Results:
         self.terminal.refresh(now, shown)
         if now - self._flushed > _FLUSH_EVERY:
             self._flushed = now
-            self.history.flush([*self.cut_short, *(plan.ids[test.number] for test in running)])
+            self.history.flush([*self.cut_short, *map(self._unfinished, running)])
 
 
 def _still_failed(previous: PreviousAttempt, retry: Attempt, why: str) -> tuple[Verdict, Attempt]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from pytest_muster.machine.gpus import Gpu
 from pytest_muster.machine.room import GPU, Level, Room
-from pytest_muster.protocol.messages import Blocked, Done, Raised, ReportData, Sampled
+from pytest_muster.protocol.messages import Blocked, ChildKind, Done, Raised, ReportData, Sampled
 from pytest_muster.scheduling.model import Retained, Shape
 
 if TYPE_CHECKING:
@@ -82,6 +83,8 @@ class RunningTest:
     out_of_memory_kill: bool = False
     descendant_memory: int = 0  # for each rank
     processes: int = 1  # that each rank kept at work
+    waited_for_children: float = 0.0
+    children_seen: Counter[ChildKind] = field(default_factory=Counter)
     gpu_peaks: dict[str, int] | None = field(default_factory=dict)  # as sampled from outside
     # The dispatcher fills in the rest.
     worker: str = ""
@@ -90,11 +93,19 @@ class RunningTest:
     gpus: Sequence[Gpu] = ()  # It sees these, and the first `leased_gpus` are leased to it.
     leased_gpus: int = 0
     slow_after: float = 0.0
+    started_at: float = 0.0  # since the epoch, once the history needs it
 
     @property
     def was_cut_short(self) -> bool:
         """A test that a signal to the run has stopped is not recorded, so resuming repeats it."""
         return self.interruption is not None and self.interruption.kind == "signal"
+
+    @property
+    def phase(self) -> str:
+        """The phase in which it was interrupted, or else that of a rank that the others await."""
+        if self.interruption:
+            return self.interruption.phase
+        return min(self.ranks, key=lambda state: bool(state.done or state.at_teardown)).phase
 
     @property
     def failed_in_shared_teardown(self) -> bool:
@@ -120,6 +131,8 @@ class RunningTest:
     def add_sample(self, sample: Sampled) -> None:
         self.descendant_memory = max(self.descendant_memory, sample.descendant_memory)
         self.processes = max(self.processes, sample.processes)
+        self.waited_for_children = max(self.waited_for_children, sample.waited)
+        self.children_seen.update(sample.children or {})
         for gpu, share in sample.gpu_memory.items():
             if share is None:
                 self.gpu_peaks = None

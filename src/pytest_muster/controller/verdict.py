@@ -113,12 +113,18 @@ def attempt_of(test_id: str, verdict: Verdict, test: RunningTest | None) -> Atte
         attempt.worker, attempt.ranks = test.worker, len(test.ranks)
         attempt.memory, gpu_memory = test.peaks()
         attempt.gpu_model = test.gpu_model
+        attempt.fixtures = () if test.was_debugged else _slowest_ranks_fixtures(test)
         attempt.gpu_memory = gpu_memory if test.gpu_model else None
         # "No space left" may as well be about a disk.
         kinds = {state.done.ran_out_of for state in test.ranks if state.done}
         if decisive.failed and (test.out_of_memory_kill or kinds & {GPU, RAM}):
             attempt.cause = "out-of-memory"
     return attempt
+
+
+def _slowest_ranks_fixtures(test: RunningTest) -> tuple[records.FixtureStep, ...]:
+    found = [state.done.fixtures for state in test.ranks if state.done and state.done.fixtures]
+    return max(found, key=lambda steps: sum(step.seconds for step in steps)) if found else ()
 
 
 def _outcome(reports: Reports) -> tuple[Outcome, pytest.TestReport]:

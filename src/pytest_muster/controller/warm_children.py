@@ -23,12 +23,13 @@ from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.running_test import RunningTest
 from pytest_muster.controller.verdict import Verdict
 from pytest_muster.history.recorder import History
-from pytest_muster.history.records import FAILURES, Attempt
+from pytest_muster.history.records import FAILURES, IS_SUBPROCESS, WARMING_IS_OFF, Attempt, Children
 
 _KEY = "children"
 _ASKED, _REMEMBERED = "needs(cold=True) asks for that", "their test has failed with warm ones"
 _MUST_FAIL = "their test has a strict xfail"
 _CHECKED = "their test ran again to check a result"
+_INDIRECT = "a shell, another program or another Python started them"
 
 
 class Cleared(NamedTuple):
@@ -104,6 +105,31 @@ class WarmChildren:
         if is_void := bool(guess) and not has_failed:
             self._cold[number] = _CHECKED
         return is_void
+
+    def account_for(self, test: RunningTest) -> Children | None:
+        """Returns how long an attempt waited for its children, and how they started."""
+        reports, seen = _reports(test), test.children_seen
+        loading = max((report.loading for report in reports), default=0.0)
+        # The samples miss children that end within a tenth of a second, and CPU time does not.
+        cpu = max((state.done.child_cpu for state in test.ranks if state.done), default=0.0)
+        if not (seconds := (test.waited_for_children or cpu) + loading):
+            return None
+        cold: Counter[str] = Counter()
+        for report in reports:
+            for reason, count in report.cold.items():
+                cold[reason or self._cold.get(test.number, _CHECKED)] += count
+        # The worker reports only on the children that it could have started warm.
+        if self._mode == "off":
+            cold[WARMING_IS_OFF] = seen["python"] + seen["multiprocessing"]
+        elif self._mode == "multiprocessing":
+            cold[IS_SUBPROCESS] = seen["python"]
+        if not cold.total():
+            cold[_INDIRECT] = seen["python"] + seen["indirect"]
+        warm = sum(report.warm for report in reports)
+        return Children(
+            round(seconds, 4), round(loading, 4), warm, tuple((+cold).items()), seen["fork"],
+            seen["program"],
+        )  # fmt: skip
 
     def doubts(self, failure: Attempt, test: RunningTest) -> bool:
         """Returns whether a failure that would be final has to be checked, and begins the check."""

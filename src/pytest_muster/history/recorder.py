@@ -25,6 +25,8 @@ from pytest_muster.history.records import (
     RunNote,
     RunSettings,
     Segment,
+    Teardown,
+    Unfinished,
     UsageSample,
     segments_of,
 )
@@ -64,6 +66,8 @@ class _Progress(NamedTuple):
     running: tuple[str, ...] = ()
     notes: int = 0
     usage: int = 0  # a version, not a count
+    teardowns: int = 0
+    unfinished: tuple[Unfinished, ...] = ()
 
 
 class History:
@@ -88,7 +92,9 @@ class History:
         self._usage = UsageLog()
         self._notes: list[RunNote] = []
         self._metrics: list[Metric] = []
+        self._teardowns: list[Teardown] = []
         self._running: tuple[str, ...] = ()
+        self._unfinished: tuple[Unfinished, ...] = ()
         self._text_size = 0
         self._stored = _Progress()
         self._flushing: BackgroundTransaction[_Progress] | None = None
@@ -109,6 +115,7 @@ class History:
         run = self._run or self._new_run([], RunSettings("", "", [], "", "", 0, {}, {}), None)
         run = replace(run, running=self._running, attempts=self._attempts)
         run = replace(run, usage=self._usage.all(), notes=self._notes)
+        run = replace(run, teardowns=self._teardowns, unfinished=self._unfinished)
         if uid is None:
             return run, self._metrics
 
@@ -171,11 +178,13 @@ class History:
             if self._has_fallen_back and not runs.id_of(db, run.uid):  # The server had it.
                 return _add(db, resumed), _Progress()
             runs.take_over(db, resumed, run.process)
-            return run.uid, _Progress(len(run.attempts), old_text, notes=len(run.notes))
+            stored = _Progress(len(run.attempts), old_text, notes=len(run.notes))
+            return run.uid, stored._replace(teardowns=len(run.teardowns))
 
         segment = Segment(self._began, time.time(), slots or run.settings.slots)
         resumed = replace(run, process=self._process, segments=[*segments_of(run), segment])
         self._attempts, self._usage = list(run.attempts), UsageLog(run.usage)
+        self._teardowns = list(run.teardowns)
         self._text_size = old_text = sum(map(bounds.text_size, run.attempts))
         new_notes, self._notes = self._notes, list(run.notes)
         self.record_notes(new_notes)
@@ -199,6 +208,10 @@ class History:
         if self._uid is not None or (self._keeps_run and self._run):
             self._usage.add(sample)
 
+    def record_teardown(self, teardown: Teardown) -> None:
+        if self._run and len(self._teardowns) < bounds.TEARDOWNS:
+            self._teardowns.append(teardown)
+
     def record_notes(self, notes: Iterable[RunNote]) -> None:
         """Notes may come before the run begins. A note that is already known is left out."""
         known, counts = set(self._notes), Counter(each.kind for each in self._notes)
@@ -215,12 +228,13 @@ class History:
             commit, labels = self._commit(root), origin.ci_labels()
             self._metrics += [replace(each, commit=commit, ci=labels) for each in values]
 
-    def flush(self, running: Sequence[str] = (), *, wait: bool = False) -> None:
+    def flush(self, running: Sequence[str | Unfinished] = (), *, wait: bool = False) -> None:
         """Store what was recorded, and which tests are running now.
 
         Without `wait` this is quick, and may leave the work to a later call.
         """
-        self._running = tuple(running)
+        self._running = tuple(each if isinstance(each, str) else each.test for each in running)
+        self._unfinished = tuple(each for each in running if isinstance(each, Unfinished))
         self._end_flush(wait)
         if self._flushing or self._failed or not self._is_flush_due(wait):
             return
@@ -248,7 +262,7 @@ class History:
 
         now = time.time()
         if finished:
-            self._running = ()
+            self._running = self._unfinished = ()
         if self._uid is not None:
             self._write(end)
             self._ending = (self._uid, exit_code, finished, now) if self._uid else None
@@ -288,7 +302,7 @@ class History:
             return _Progress(metrics=len(self._metrics))
         return _Progress(
             len(self._attempts), self._text_size, len(self._metrics), self._running,
-            len(self._notes), self._usage.version,
+            len(self._notes), self._usage.version, len(self._teardowns), self._unfinished,
         )  # fmt: skip
 
     def _store_action(self) -> Callable[[Database], _Progress]:
@@ -296,7 +310,7 @@ class History:
         uid, stored, progress = self._uid, self._stored, self._progress()
         model = next(iter(self._run.settings.gpus), "") if self._run else ""
         attempts, values = self._attempts[stored.attempts :], self._metrics[stored.metrics :]
-        notes = self._notes[stored.notes :]
+        notes, teardowns = self._notes[stored.notes :], self._teardowns[stored.teardowns :]
         causes = {a.test: self._causes[a.test] for a in attempts if a.test in self._causes}
         (new_usage, is_all), period_count = self._usage.changes(stored.usage), len(self._usage)
         process, is_server = self._process, isinstance(self._location, Server)
@@ -306,9 +320,12 @@ class History:
                 runs.renew(db, uid, process, time.time() if is_server else None)
                 new_text = progress.text_size - stored.text_size
                 run, first = runs.append(db, uid, attempts, new_text, progress.running)
+                if progress.unfinished != stored.unfinished:
+                    runs.set_unfinished(db, run, progress.unfinished)
                 runs.correct_causes(db, run, causes)
                 profiles.learn(db, run, first, [each.test for each in attempts], model, time.time())
                 tables.add_notes(db, run, stored.notes, notes)
+                tables.add_teardowns(db, run, stored.teardowns, teardowns)
                 tables.write_usage(db, run, new_usage, is_all=is_all, total=period_count)
             tables.add_metrics(db, values, bounds.METRICS)
             return progress
@@ -388,7 +405,7 @@ class History:
         return set_aside(self._location, error.inode)
 
     def _forget(self) -> None:
-        self._uid, self._attempts, self._metrics = None, [], []
+        self._uid, self._attempts, self._metrics, self._teardowns = None, [], [], []
         self._run, self._usage, self._notes = None, UsageLog(), []
         self._text_size, self._stored = 0, _Progress()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 # `muster run --cases` gives a run these properties: its line of the file, and the job's id.
 CASE, JOB = "muster.case", "muster.job"
@@ -15,6 +15,10 @@ EXCUSED = "muster.excused"
 NODE = "muster.node"
 # Each leak is a property of its attempt, because every rank's properties reach JUnit.
 LEAK = "muster_leak"
+PYTESTS_OWN_TIME = 0.005  # for one test, at most; a quicker fixture is not recorded
+# These are the reasons for a child's cold start that an option removes.
+WARMING_IS_OFF = "--muster-warm-children is off"
+IS_SUBPROCESS = "only the children of multiprocessing start warm by default"
 
 Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
 FAILURES = ("failed", "error")
@@ -28,6 +32,27 @@ Shortage = Literal["", "slots", "memory", "gpu-memory", "lock", "other-runs"]
 _HEADING = re.compile(
     r"(?m)^-+ ((?:Captured|stacks|last output|failure of|Then,)\b.{0,200}?) -+$\n?"
 )
+
+
+class FixtureStep(NamedTuple):
+    """One setup or teardown of a fixture."""
+
+    name: str
+    scope: str
+    seconds: float
+    is_teardown: bool = False
+    in_setup: bool = False  # It fell in a test's setup, as a parametrized one's teardown can.
+
+
+class Children(NamedTuple):
+    """The processes that one attempt started. Brief ones may be missing from the counts."""
+
+    seconds: float  # for which its call waited for them, whether they were starting or at work
+    loading: float = 0.0  # the part of that in which their templates imported libraries
+    warm: int = 0
+    cold: tuple[tuple[str, int], ...] = ()  # by reason
+    forks: int = 0
+    programs: int = 0  # other than Python
 
 
 @dataclass(slots=True)
@@ -51,6 +76,26 @@ class Attempt:
     details: str = ""
     output: str = ""
     properties: tuple[tuple[str, str], ...] = ()
+    fixtures: tuple[FixtureStep, ...] = ()  # the slowest steps
+    children: Children | None = None
+
+
+class Teardown(NamedTuple):
+    """A fixture's teardown outside any test, in a worker that had waited for more work."""
+
+    started: float
+    ranks: int
+    step: FixtureStep
+
+
+class Unfinished(NamedTuple):
+    """An attempt that was running at the last flush, or that a signal to the run has stopped."""
+
+    test: str
+    started: float
+    ranks: int = 1
+    phase: str = ""
+    stopped: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +200,9 @@ class Run:
     attempts: Sequence[Attempt]  # in the order in which they ended
     usage: Sequence[UsagePeriod] = ()  # in the same order
     notes: Sequence[RunNote] = ()
-    segments: Sequence[Segment] = ()  # Runs from older versions have none.
+    segments: Sequence[Segment] = ()  # Runs from older versions have none, nor the next two.
+    teardowns: Sequence[Teardown] = ()
+    unfinished: Sequence[Unfinished] = ()  # what more is known of `running`
 
 
 def segments_of(run: Run) -> Sequence[Segment]:

@@ -78,8 +78,10 @@ class LocalGang(SampledGang):
         with contextlib.suppress(FileNotFoundError):  # A test is emptying the temporary folder.
             self._followers[rank] = output.Follower(self._files(rank).uncaptured)
 
-    def enter_test(self, rank: int, test: int) -> None:
-        self.test = self.test or SampledTest(test, monotonic())
+    def enter_test(self, rank: int, test: int, phase: str) -> None:
+        now = monotonic()
+        self.test = self.test or SampledTest(test, now)
+        self.test.waits.enter_phase(phase, now)
         self.test.ranks.add(rank)
         self.tenant.is_active = True
 
@@ -295,7 +297,7 @@ class NodeAgent:
             yield from gang.new_output(*gang.ranks)
             message = self._remove(gang)
         elif isinstance(message := messages.unpack(data), messages.Phase):
-            gang.enter_test(rank, message.test)
+            gang.enter_test(rank, message.test, message.when)
         elif isinstance(message, messages.Done):
             yield from self._sampler.complete(gang, rank, message)
             gang.leave_test(rank)

@@ -34,6 +34,10 @@ def _read(pid: int, name: str) -> bytes:
         return b""
 
 
+def command_of(pid: int) -> bytes:
+    return _read(pid, "cmdline")
+
+
 def statuses(pids: Iterable[int]) -> dict[int, ProcessStatus]:
     """Processes that have ended are left out."""
     found = {}
@@ -98,5 +102,5 @@ class Census:
 
 
 def _is_helper(pid: int) -> bool:
-    command = _read(pid, "cmdline")
+    command = command_of(pid)
     return any(name in command for name in _HELPERS)

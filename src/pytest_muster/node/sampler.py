@@ -10,6 +10,7 @@ from pytest_muster.machine import limits
 from pytest_muster.machine.gpus import Driver, Gpu
 from pytest_muster.machine.usage import proportional_ram, ram
 from pytest_muster.node.census import Census, statuses
+from pytest_muster.node.child_waits import ChildWaits
 from pytest_muster.node.gpu_owners import GpuOwners, Tenant
 from pytest_muster.node.gpu_reader import GpuReader, Reading
 from pytest_muster.processes.supervisor import GangProcesses
@@ -37,6 +38,7 @@ class SampledTest:
     own_ram: dict[int, int] = field(default_factory=dict)  # the peak of each rank
     weighed: int = 0  # the most descendants in one sample of RAM
     census: Census = field(init=False)
+    waits: ChildWaits = field(default_factory=ChildWaits)
 
     def __post_init__(self) -> None:
         self.census = Census(self.began)
@@ -145,6 +147,7 @@ class Sampler:
         gang.tenant.pids = pids - {pid for pid, status in below.items() if status.is_template}
         if gang.test:
             gang.test.census.add(below, now)
+            gang.test.waits.add(gang.test.census.seen, gang.processes.pids, now)
             if len(gang.test.census.seen.keys() - gang.lasting) > 1:
                 self._quick_until = now + _STAY_QUICK
 
@@ -177,8 +180,11 @@ class Sampler:
         if test.ranks == {rank}:
             earlier, alive = gang.lasting, set(statuses(gang.lasting | test.census.seen.keys()))
             gang.lasting = alive
-            if (count := test.census.count(earlier | alive) // len(gang.ranks)) > 1:
-                yield GangEvent(gang.number, gang.ranks[0], Sampled(test.number, 0, {}, count))
+            count = test.census.count(earlier | alive) // len(gang.ranks)
+            waited, children = test.waits.total(earlier | alive)
+            if count > 1 or waited:
+                sample = Sampled(test.number, 0, {}, count, waited, children)
+                yield GangEvent(gang.number, gang.ranks[0], sample)
         if not self.gpus:
             return
         tenant, is_last = gang.tenant, test.ranks == {rank}

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytest_muster.children.records import ChildReport
 from pytest_muster.frameworks.backends.base import SyncState
+from pytest_muster.history.records import FixtureStep
 from pytest_muster.machine.room import Room
 from pytest_muster.protocol.spec import ForkFailure, StartRecipe, WorkerSpec
 from pytest_muster.scheduling.model import Retained
@@ -105,6 +106,12 @@ class SharedTeardown(NamedTuple):
     is_running: bool
 
 
+class ToreDown(NamedTuple):
+    """These slow teardowns have just ended, outside any test."""
+
+    steps: tuple[FixtureStep, ...]
+
+
 class WarmChildStarts(NamedTuple):
     """The controller must know this of a test whose worker never reports."""
 
@@ -159,6 +166,8 @@ class Done:
     repeats_error: bool = False  # A wide fixture raised it earlier, and `room` is from then.
     shared_teardown_failed: bool = False
     sync_state: SyncState | None = None
+    fixtures: tuple[FixtureStep, ...] = ()
+    child_cpu: float = 0.0  # the seconds of the processes that ended in the test's call
     children: ChildReport | None = None
     imported: list[tuple[str, bool]] | None = None  # module, and whether it can be imported ahead
     stale: list[Stale] | None = None  # The test imported these, so its result is void.
@@ -216,7 +225,7 @@ StartProgress = Loading | Loaded | Ready | OtherTests | StaleModules | CannotJoi
 DebuggerMessage = WantsPrompt | WantsLine | LeftPrompt
 WorkerMessage = (
     StartProgress | Phase | TestProgress | AllGather | Recorded | StopRun | Finished
-    | DebuggerMessage
+    | ToreDown | DebuggerMessage
 )  # fmt: skip
 
 
@@ -347,6 +356,10 @@ class Screen(NamedTuple):
     data: bytes
 
 
+# "python" is a new interpreter that the test has started itself, and "indirect" any other.
+ChildKind = Literal["warm", "fork", "multiprocessing", "python", "indirect", "program"]
+
+
 class Sampled(NamedTuple):
     """A running test's processes on this node were seen to hold this much."""
 
@@ -354,6 +367,8 @@ class Sampled(NamedTuple):
     descendant_memory: int  # for each rank
     gpu_memory: dict[str, int | None]  # by device; None is unknown
     processes: int = 1  # that each rank kept at work; it is known only as the test ends
+    waited: float = 0.0  # for its own processes; this and their number are known only then too
+    children: dict[ChildKind, int] | None = None
 
 
 class ExitEvidence(NamedTuple):

@@ -5,10 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pytest_muster.history.records import Attempt, Run
-from pytest_muster.reports.breakdown import PYTESTS_OWN_TIME, Use, last_to_end, shares_of
-from pytest_muster.reports.timeline import Timeline
+from pytest_muster.history.records import PYTESTS_OWN_TIME, Attempt, Run
+from pytest_muster.history.summary import why_no_verdict
+from pytest_muster.reports import child_advice, fixture_advice
+from pytest_muster.reports.breakdown import (
+    MUCH_LONGER,
+    Use,
+    last_to_end,
+    long_gangs,
+    parts_of,
+    shares_of,
+)
+from pytest_muster.reports.timeline import Bar, Timeline
 from pytest_muster.util.sizes import format_size
+from pytest_muster.util.text import format_duration
 
 _WORTH_ADVICE = 0.05  # as a share of the run
 _LIMITING = 0.2  # If no loss has this share, the tests' own time sets the run's length.
@@ -18,6 +28,7 @@ _LABELS: dict[Use, str] = {
     "start-up": "Start-up",
     "tests": "The tests' own time",
     "fixtures": "Fixtures",
+    "children": "Processes that tests start",
     "gpu-memory": "GPU memory",
     "memory": "RAM",
     "lock": "Locks",
@@ -26,6 +37,7 @@ _LABELS: dict[Use, str] = {
     "idle": "Idle slots",
     "longest": "The longest test",
     "retries": "Retries",
+    "unfinished": "Tests that did not end",
     "shutdown": "Shutdown",
     "unrecorded": "Not recorded",
 }
@@ -49,8 +61,8 @@ _FIXED_ADVICE = {
     ),
     "shutdown": (
         "The run went on after its last test had ended.",
-        "Look at the teardown of session fixtures, at threads that keep a worker from exiting,"
-        " and at plugins that write reports.",
+        "Look at threads and exit handlers that keep a worker from exiting, and at hooks and"
+        " plugins that run as the session ends.",
     ),
     "overhead": (
         "The tests are so quick that the work of pytest and its plugins between them counts.",
@@ -77,26 +89,22 @@ def advise(run: Run, timeline: Timeline) -> tuple[list[Share], list[Advice]]:
     """Return where the time went, and the advice. The first advice names the main limit."""
     seconds = shares_of(timeline, finished=run.finished)
     shares = [Share(use, label, seconds[use]) for use, label in _LABELS.items() if use in seconds]
-    if not timeline.bars:
+    unfinished = timeline.last_segment.unfinished
+    if not (timeline.bars or unfinished):
         return shares, []
-    losses = [share for share in shares if share.use not in ("tests", "unrecorded")]
+    losses = [share for share in shares if share.use not in ("tests", "unrecorded", "unfinished")]
     losses.sort(key=lambda share: -share.seconds)
     chosen = [share for share in losses if share.seconds >= _WORTH_ADVICE * timeline.length]
     own = next((share for share in shares if share.use == "tests"), None)
     is_limited = chosen and chosen[0].seconds >= _LIMITING * timeline.length
     if own and not is_limited and own.seconds >= max(seconds.values()):
         chosen.insert(0, own)
-    adviser = _Adviser(run, timeline)
+    adviser, chosen = _Adviser(run, timeline), chosen[:_MOST_ADVICE]
+    if unfinished:  # However brief its record, a hang is why the run did not end.
+        share = Share("unfinished", _LABELS["unfinished"], seconds.get("unfinished", 0.0))
+        is_first = adviser.suspects_a_hang() or share.seconds >= max(seconds.values(), default=0)
+        chosen = [share, *chosen] if is_first else [*chosen[: _MOST_ADVICE - 1], share]
     return shares, [Advice(share, *adviser.on(share)) for share in chosen[:_MOST_ADVICE]]
-
-
-def format_duration(seconds: float) -> str:
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f} ms"
-    if seconds < 59.95:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
 _Text = tuple[str, str, list[tuple[str, str]]]
@@ -111,7 +119,7 @@ class _Adviser:
         self._attempts = [bar.attempt for bar in timeline.bars]
 
     def on(self, share: Share) -> _Text:
-        for_each_test = share.seconds * self._last_segment.slots / len(self._attempts)
+        for_each_test = share.seconds * self._last_segment.slots / max(1, len(self._attempts))
         if share.use in ("between", "idle") and for_each_test < PYTESTS_OWN_TIME:
             return *_FIXED_ADVICE["overhead"], []
         if share.use in _FIXED_ADVICE:
@@ -119,7 +127,8 @@ class _Adviser:
         return {
             "tests": self._tests, "fixtures": self._fixtures, "start-up": self._start_up,
             "longest": self._longest, "gpu-memory": self._gpu_memory, "memory": self._memory,
-            "idle": self._idle, "retries": self._retries,
+            "idle": self._idle, "retries": self._retries, "children": self._children,
+            "unfinished": self._unfinished,
         }[share.use]()  # fmt: skip
 
     def _most(
@@ -137,22 +146,49 @@ class _Adviser:
             "Most of the time went to the tests themselves.",
             "Make the longest quicker, raise `--muster-workers` if cores are free, or share the"
             " tests among machines with `--muster-shard=K/N`.",
-            self._most(lambda attempt: attempt.duration),
+            self._most(lambda attempt: parts_of(attempt).own),
         )
 
     def _fixtures(self) -> _Text:
-        return (
-            "This much of the tests' time went to setting them up.",
-            "Give costly fixtures a wider scope. If they have one, `--muster-group=file` keeps a"
-            " file's tests in one worker, so that each fixture is built once.",
-            self._most(lambda attempt: attempt.setup_duration),
-        )
+        fact, change, is_of_tests = fixture_advice.write(self._run, self._last_segment.slots)
+        # The test that happens to pay for a wide fixture is not at fault.
+        return fact, change, self._most(lambda a: parts_of(a).fixtures) if is_of_tests else []
+
+    def _children(self) -> _Text:
+        fact, change = child_advice.write(self._attempts)
+        return fact, change, self._most(lambda attempt: parts_of(attempt).children)
+
+    def suspects_a_hang(self) -> bool:
+        longest = max(span.end - span.start for span in self._last_segment.unfinished.values())
+        return longest >= MUCH_LONGER * max((each.duration for each in self._attempts), default=0)
+
+    def _unfinished(self) -> _Text:
+        spans = self._last_segment.unfinished
+        first, ending = next(iter(spans)), why_no_verdict(self._run)
+        count = "One test" if len(spans) == 1 else f"{len(spans)} tests"
+        fact = f"{count} had not ended, and {ending}."
+        if first.phase:
+            fact += f" {'It' if len(spans) == 1 else 'The earliest'} was in its {first.phase}."
+        if self._attempts:
+            longest = max(attempt.duration for attempt in self._attempts)
+            fact += f" The longest test that did end took {format_duration(longest)}."
+        if self.suspects_a_hang():
+            place = "a fixture of this test" if first.phase in ("setup", "teardown") else "it"
+            change = (
+                f"If {place} hangs, a shorter `--muster-timeout=SECONDS` fails the test with its"
+                " stacks, and lets the run go on."
+            )
+        else:
+            change = "Nothing shows a hang. `--muster-resume` runs the tests that are left."
+        tests = []
+        for each, span in list(spans.items())[:_TESTS_NAMED]:
+            figure = format_duration(span.end - span.start)
+            tests.append((each.test, figure if each.stopped else f"over {figure}"))
+        return fact, change, tests
 
     def _start_up(self) -> _Text:
         collection = sum(segment.collected - segment.start for segment in self._segments)
-        workers = sum(
-            segment.bars[0].start - segment.collected for segment in self._segments if segment.bars
-        )
+        workers = sum(segment.first_start - segment.collected for segment in self._segments)
         mode = self._run.settings.start_mode
         if collection >= workers:
             change = (
@@ -174,8 +210,10 @@ class _Adviser:
         )
 
     def _longest(self) -> _Text:
-        segment = self._last_segment
-        last = last_to_end(segment.bars)
+        segment = next(each for each in reversed(self._segments) if each.bars)
+        last, gangs = last_to_end(segment.bars), long_gangs(segment)
+        if gangs and gangs[0].attempt.duration * MUCH_LONGER > last.attempt.duration:
+            return self._long_gangs(gangs, last)
         length, late = last.end - last.start, last.start - segment.bars[0].start
         fact = "Slots stood idle at the end, with no test left to start."
         if sum(bar.attempt.ranks for bar in segment.bars) < segment.slots:
@@ -192,7 +230,22 @@ class _Adviser:
             )
         else:
             change = "More slots will not help. Shorten this test, or split it with `parametrize`."
-        return fact, change, [(last.attempt.test, format_duration(length))]
+        return fact, change, _with_lengths([last] + [gang for gang in gangs if gang is not last])
+
+    def _long_gangs(self, gangs: list[Bar], last: Bar) -> _Text:
+        longest, slots = gangs[0], self._last_segment.slots
+        if len(gangs) == 1:
+            fact = f"One test with {longest.ranks} ranks ran for most of the tests' time."
+            change = "More slots will not shorten it. Make it quicker, or give it fewer steps."
+        else:
+            fact = f"{len(gangs)} tests with several ranks ran for most of the tests' time."
+            change = "Make them quicker, or give them fewer steps."
+            if sum(gang.ranks for gang in gangs) > slots:
+                change += f" They do not fit side by side in {slots} slots, so more would help too."
+        if longest.attempt.cause == "timeout":
+            change = "The longest ran until its timeout. Mend it, or shorten that limit."
+        is_long_too = last not in gangs and last.attempt.duration >= gangs[-1].attempt.duration
+        return fact, change, _with_lengths([*gangs, last] if is_long_too else gangs)
 
     def _gpu_memory(self) -> _Text:
         fullest = _fullest([use for period in self._run.usage for use in period.gpus.values()])
@@ -242,6 +295,10 @@ class _Adviser:
             )
         slowest = self._most(lambda attempt: attempt.duration * (attempt.number > 1))
         return "Retries run at the end, one at a time.", change, slowest
+
+
+def _with_lengths(bars: list[Bar]) -> list[tuple[str, str]]:
+    return [(bar.attempt.test, format_duration(bar.end - bar.start)) for bar in bars[:_TESTS_NAMED]]
 
 
 def _fullest(uses: list[tuple[int, int]]) -> tuple[int, int] | None:

@@ -7,23 +7,43 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
-from pytest_muster.history.records import UsagePeriod
-from pytest_muster.reports.timeline import Bar, SegmentLayout, Timeline
+from pytest_muster.history.records import PYTESTS_OWN_TIME, Attempt, UsagePeriod
+from pytest_muster.reports.timeline import Bar, SegmentLayout, Span, Timeline
 
 Use = Literal[
     "tests", "fixtures", "start-up", "longest", "gpu-memory", "memory", "lock", "between", "idle",
-    "other-runs", "retries", "shutdown", "unrecorded",
+    "other-runs", "retries", "shutdown", "unrecorded", "children", "unfinished",
 ]  # fmt: skip
 Shares = dict[Use, float]
+_Uses = Iterable[tuple[Use, float]]
+_Spans = Sequence[tuple[float, float]]
 
 _Lack = Literal["gpu-memory", "memory", "lock", "other-runs"]
 _SHORTAGES: tuple[_Lack, ...] = get_args(_Lack)
-PYTESTS_OWN_TIME = 0.005  # for one test, at most
 _NEARLY_ALL = 0.9
 _JUST_BEFORE = 0.5
-_MUCH_LONGER = 1.5
+MUCH_LONGER = 1.5
+_LONG, _MOST = 0.2, 0.5  # as shares of the time from the first test's start to the last one's end
+
+
+class Parts(NamedTuple):
+    """The seconds of one attempt."""
+
+    own: float
+    fixtures: float
+    children: float
+
+
+def parts_of(attempt: Attempt) -> Parts:
+    whole = max(attempt.duration, 0)
+    fixtures = attempt.setup_duration if attempt.setup_duration > PYTESTS_OWN_TIME else 0.0
+    if attempt.fixtures:
+        fixtures += sum(step.seconds for step in attempt.fixtures if not step.in_setup)
+    fixtures = min(fixtures, whole)
+    children = min(attempt.children.seconds, whole - fixtures) if attempt.children else 0.0
+    return Parts(whole - fixtures - children, fixtures, children)
 
 
 def shares_of(timeline: Timeline, *, finished: bool) -> Shares:
@@ -41,59 +61,156 @@ def last_to_end(bars: Sequence[Bar]) -> Bar:
     return max(_first_attempts(bars) or bars, key=lambda bar: bar.end)
 
 
+def long_gangs(segment: SegmentLayout) -> list[Bar]:
+    """Return the few multi-rank tests that took most of the run, if any did, the longest first.
+
+    Such a test fills slots instead of leaving them idle, so idle time cannot point to it.
+    """
+    firsts = _first_attempts(segment.bars)
+    length = _length(firsts)
+    gangs = [bar for bar in firsts if bar.ranks > 1 and _own(bar) > _LONG * length]
+    if _covered(gangs, segment.start, segment.end) < _MOST * length:
+        return []
+    return sorted(gangs, key=_own, reverse=True)
+
+
 def _first_attempts(bars: Sequence[Bar]) -> list[Bar]:
     return [bar for bar in bars if bar.attempt.number == 1]
 
 
-def _uses(segment: SegmentLayout, *, is_complete: bool) -> Iterable[tuple[Use, float]]:
-    ending: Use = "shutdown" if is_complete else "unrecorded"
-    if not segment.bars:
-        yield "start-up", segment.collected - segment.start
-        yield from _or_other_runs(ending, segment, segment.collected, segment.end)
-        return
-    slots, first, end = _slots(segment), segment.bars[0].start, max(bar.end for bar in segment.bars)
-    yield from _or_other_runs("start-up", segment, segment.start, first)
-    yield from _or_other_runs(ending, segment, end, segment.end)
+def _length(bars: Sequence[Bar]) -> float:
+    return last_to_end(bars).end - bars[0].start if bars else 0.0
 
+
+def _own(bar: Bar) -> float:
+    return parts_of(bar.attempt).own
+
+
+def _uses(segment: SegmentLayout, *, is_complete: bool) -> _Uses:
+    shares: Shares = defaultdict(float)
+    began = end = segment.first_start
+    if segment.bars:
+        first, end = segment.bars[0].start, max(bar.end for bar in segment.bars)
+        shares["unfinished"] = first - began
+        for use, seconds in _during_tests(segment, first, end, is_complete=is_complete):
+            shares[use] += seconds
+        # The slots of tests that never ended have been counted as not recorded.
+        held = _work(list(segment.unfinished.values()), first, end, _slots(segment))
+        shares["unfinished"] += (held := min(held, shares["unrecorded"]))
+        shares["unrecorded"] -= held
+    yield from shares.items()
+    yield from _or_other_runs("start-up", segment, segment.start, began)
+    yield from _after_tests(segment, end, is_complete=is_complete)
+
+
+def _after_tests(segment: SegmentLayout, start: float, *, is_complete: bool) -> _Uses:
+    stopped = max([start, *(span.end for span in segment.unfinished.values())])
+    yield from _or_other_runs("unfinished", segment, start, stopped)
+    ending: Use = "shutdown" if is_complete else "unrecorded"
+    shares = dict(_or_other_runs(ending, segment, stopped, segment.end))
+    shares["fixtures"] = min(_covered(segment.teardowns, stopped, segment.end), shares[ending])
+    shares[ending] -= shares["fixtures"]
+    yield from shares.items()
+
+
+def _during_tests(segment: SegmentLayout, first: float, end: float, *, is_complete: bool) -> _Uses:
     # The three spans are: while tests wait to start, while the last ones end, and the retries.
-    firsts = _first_attempts(segment.bars)
+    firsts, slots = _first_attempts(segment.bars), _slots(segment)
     all_started = firsts[-1].start if firsts else first
     all_ended = last_to_end(firsts).end if firsts else first
-    spans = [(first, all_started), (all_started, all_ended), (all_ended, end)]
-    works = [_work(segment.bars, *span, slots) for span in spans[:2]]
-    waiting, trailing = (b - a - work for (a, b), work in zip(spans, works, strict=False))
-    with_fixtures = (bar for bar in firsts if bar.attempt.setup_duration > PYTESTS_OWN_TIME)
-    setups = sum(bar.attempt.setup_duration * _width(bar, slots) for bar in with_fixtures)
-    fixtures = min(setups, sum(works))
-    yield "fixtures", fixtures
-    yield "tests", sum(works) - fixtures
     yield from _or_other_runs("retries", segment, all_ended, end)
     if not firsts:
         return
-    last = last_to_end(firsts)
+    gangs, last = long_gangs(segment), last_to_end(firsts)
+    yield from _busy(segment, gangs, first, all_ended)
     if is_complete and last.end - last.start >= _NEARLY_ALL * (all_ended - first):
-        yield "longest", waiting + trailing  # Only this test could shorten the run.
+        # Only this test could shorten the run.
+        yield from _blame(last, _idle(segment, [(first, all_ended)]))
         return
 
-    idle, busy = _slot_time(segment.usage, first, all_started, slots)
-    causes: Shares = {reason: idle[reason] for reason in _SHORTAGES}
-    if is_complete:  # In a killed run, tests that left no record may have held the slots.
-        causes["between"] = max(0, busy - works[0])
-    scale = min(1, waiting / (sum(causes.values()) or 1))
-    causes = {use: seconds * scale for use, seconds in causes.items()}
-    causes["idle" if is_complete else "unrecorded"] = waiting - sum(causes.values())
+    waits: _Spans = [(first, all_started)]
+    tails: _Spans = [(all_started, all_ended)]
+    gang = gangs[0] if gangs and is_complete and _is_much_longer(gangs[0], firsts) else None
+    if gang and _own(gang) >= _MOST * _length(firsts):
+        # Whatever other tests lacked meanwhile, this gang was holding it.
+        yield from _blame(gang, _idle(segment, [(gang.start, gang.end)]))
+        waits, tails = _around(gang, *waits[0]), _around(gang, *tails[0])
+    waiting, trailing = _idle(segment, waits), _idle(segment, tails)
+    causes = _causes_of_waiting(segment, waits, is_complete=is_complete)
     yield from causes.items()
     if shortage := _shortage_before(last, segment, slots):
         yield shortage, trailing
     elif waiting > trailing and not _is_much_longer(last, firsts):
         yield max(causes, key=causes.__getitem__), trailing  # The last test was typical.
+    elif is_complete:
+        yield from _blame(last, trailing)
     else:
-        yield "longest" if is_complete else "unrecorded", trailing
+        yield "unrecorded", trailing
 
 
-def _or_other_runs(
-    use: Use, segment: SegmentLayout, start: float, end: float
-) -> Iterable[tuple[Use, float]]:
+def _busy(segment: SegmentLayout, gangs: Sequence[Bar], start: float, end: float) -> _Uses:
+    """Divide the time in which slots were at work."""
+    slots = _slots(segment)
+    shares: Shares = {"fixtures": _work(segment.teardowns, start, end, slots), "children": 0.0}
+    for bar in _first_attempts(segment.bars):
+        parts, width = parts_of(bar.attempt), _width(bar, slots)
+        shares["fixtures"] += parts.fixtures * width
+        shares["children"] += parts.children * width
+    shares["longest"] = sum(_own(gang) * _width(gang, slots) for gang in gangs)
+    left = end - start - _idle(segment, [(start, end)])
+    for use, seconds in shares.items():
+        yield use, min(seconds, left)
+        left -= min(seconds, left)
+    yield "tests", left
+
+
+def _blame(bar: Bar, idle: float) -> _Uses:
+    """Slots that waited for a test have waited for whatever took that test's time."""
+    parts = parts_of(bar.attempt)
+    scale = idle / (sum(parts) or 1)
+    yield "fixtures", parts.fixtures * scale
+    yield "children", parts.children * scale
+    yield "longest", parts.own * scale if any(parts) else idle
+
+
+def _causes_of_waiting(segment: SegmentLayout, spans: _Spans, *, is_complete: bool) -> Shares:
+    causes: Shares = dict.fromkeys(_SHORTAGES, 0.0)
+    waiting, leased = _idle(segment, spans), 0.0
+    for start, end in spans:
+        idle, busy = _slot_time(segment.usage, start, end, _slots(segment))
+        leased += busy
+        for reason in _SHORTAGES:
+            causes[reason] += idle[reason]
+    if is_complete:  # In a killed run, tests that left no record may have held the slots.
+        work = sum(end - start for start, end in spans) - waiting
+        causes["between"] = max(0, leased - work)
+    scale = min(1, waiting / (sum(causes.values()) or 1))
+    causes = {use: seconds * scale for use, seconds in causes.items()}
+    causes["idle" if is_complete else "unrecorded"] = waiting - sum(causes.values())
+    return causes
+
+
+def _idle(segment: SegmentLayout, spans: _Spans) -> float:
+    at_work: list[Bar | Span] = [*segment.bars, *segment.teardowns]
+    return sum(end - start - _work(at_work, start, end, _slots(segment)) for start, end in spans)
+
+
+def _around(bar: Bar, start: float, end: float) -> _Spans:
+    """Return what is left of a span without the time of this bar."""
+    pieces = (start, min(end, bar.start)), (max(start, bar.end), end)
+    return [(a, b) for a, b in pieces if a < b]
+
+
+def _covered(spans: Sequence[Bar | Span], start: float, end: float) -> float:
+    """Return the time between these moments in which any of the spans was going on."""
+    seconds = 0.0
+    for span in sorted(spans, key=lambda span: span.start):
+        seconds += max(0, min(span.end, end) - max(span.start, start))
+        start = max(start, span.end)
+    return seconds
+
+
+def _or_other_runs(use: Use, segment: SegmentLayout, start: float, end: float) -> _Uses:
     """Divide a span between its usual use and the wait for other runs on the host."""
     waited = _slot_time(segment.usage, start, end, _slots(segment))[0]["other-runs"]
     yield "other-runs", waited
@@ -102,7 +219,7 @@ def _or_other_runs(
 
 def _is_much_longer(bar: Bar, bars: Sequence[Bar]) -> bool:
     others = (other.end - other.start for other in bars if other is not bar)
-    return bar.end - bar.start > _MUCH_LONGER * max(others, default=0)
+    return bar.end - bar.start > MUCH_LONGER * max(others, default=0)
 
 
 def _slots(segment: SegmentLayout) -> float:
@@ -115,11 +232,11 @@ def _slots(segment: SegmentLayout) -> float:
     return max(1, segment.slots)
 
 
-def _width(bar: Bar, slots: float) -> float:
-    return min(bar.attempt.ranks / slots, 1)
+def _width(bar: Bar | Span, slots: float) -> float:
+    return min(bar.ranks / slots, 1)
 
 
-def _work(bars: Sequence[Bar], start: float, end: float, slots: float) -> float:
+def _work(bars: Sequence[Bar | Span], start: float, end: float, slots: float) -> float:
     within = (bar for bar in bars if bar.end > start and bar.start < end)
     work = sum((min(bar.end, end) - max(bar.start, start)) * _width(bar, slots) for bar in within)
     return min(work, end - start)

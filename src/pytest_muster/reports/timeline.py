@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from bisect import bisect_right
 from collections import defaultdict
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from pytest_muster.history.records import NODE, Attempt, Run, UsagePeriod, segments_of
+from pytest_muster.history.records import NODE, Attempt, Run, Unfinished, UsagePeriod, segments_of
 
 _MOST_RANKS = 4096
 
@@ -21,6 +22,18 @@ class Bar:
     start: float
     end: float
     lanes: list[int] = field(default_factory=list)  # its worker's first, then one for each rank
+
+    @property
+    def ranks(self) -> int:
+        return self.attempt.ranks
+
+
+class Span(NamedTuple):
+    """Slots were at work on something that has no attempt, and so no bar."""
+
+    start: float
+    end: float
+    ranks: int
 
 
 class Lane(NamedTuple):
@@ -38,6 +51,14 @@ class SegmentLayout:
     slots: int
     bars: list[Bar]  # by their start
     usage: list[UsagePeriod]
+    teardowns: list[Span] = field(default_factory=list)
+    unfinished: dict[Unfinished, Span] = field(default_factory=dict)  # the earliest first
+
+    @property
+    def first_start(self) -> float:
+        """When its first test started, or else when it had collected."""
+        spans: list[Bar | Span] = [*self.bars[:1], *self.unfinished.values()]
+        return min((span.start for span in spans), default=self.collected)
 
 
 @dataclass
@@ -59,7 +80,8 @@ class Timeline:
     @property
     def last_segment(self) -> SegmentLayout:
         """Prefer one that ran a test, because a resumed job also reopens its finished cases."""
-        return next((each for each in reversed(self.segments) if each.bars), self.segments[-1])
+        used = (each for each in reversed(self.segments) if each.bars or each.unfinished)
+        return next(used, self.segments[-1])
 
     @property
     def nodes(self) -> dict[str, list[UsagePeriod]]:
@@ -98,11 +120,35 @@ def timeline_of(run: Run) -> Timeline:
             for period in own_usage
         ]
         ends = [first + shift, *(bar.end for bar in bars), *(period.ended for period in shifted)]
-        if segment is segments[-1] and run.ended:
-            ends.append(run.ended + shift)
-        layouts.append(SegmentLayout(start, first + shift, max(ends), segment.slots, bars, shifted))
+        if segment is segments[-1]:
+            # A server is not sent usage while a test hangs, but it does get heartbeats.
+            moments = [run.ended or run.heartbeat, *(each.started for each in run.unfinished)]
+            ends += [moment + shift for moment in moments if moment]
+        layout = SegmentLayout(start, first + shift, max(ends), segment.slots, bars, shifted)
+        layout.teardowns = [
+            _span(layout, shift, started, started + step.seconds, ranks)
+            for started, ranks, step in run.teardowns
+            if segments[bisect_right(borders, started)] is segment
+        ]
+        for each in _unfinished(run) if segment is segments[-1] else ():
+            stopped = each.stopped or math.inf
+            layout.unfinished[each] = _span(layout, shift, each.started, stopped, each.ranks)
+        layouts.append(layout)
         start, last = max(ends), max(ends) - shift
     return Timeline(layouts, _assign_lanes([bar for each in layouts for bar in each.bars]), last)
+
+
+def _span(segment: SegmentLayout, shift: float, started: float, ended: float, ranks: int) -> Span:
+    start = min(max(started + shift, segment.collected), segment.end)
+    return Span(start, min(max(ended + shift, start), segment.end), ranks)
+
+
+def _unfinished(run: Run) -> list[Unfinished]:
+    """Where only a test's name is known, it is taken to have started when the last other ended."""
+    if run.unfinished or not run.running:
+        return sorted(run.unfinished, key=lambda each: each.started)
+    started = max((each.started + each.duration for each in run.attempts), default=0.0)
+    return [Unfinished(test, started) for test in run.running]
 
 
 def nodes_of(attempt: Attempt) -> list[str]:

@@ -26,6 +26,7 @@ from pytest_muster.protocol.messages import (
     Raised,
     SharedTeardown,
     StopRun,
+    ToreDown,
 )
 from pytest_muster.startup.hidden import Stale
 from pytest_muster.startup.imports import ImportRecorder
@@ -33,6 +34,7 @@ from pytest_muster.startup.libraries import NO_LONGER_IMPORTED
 from pytest_muster.util.clock import monotonic
 from pytest_muster.worker.connection import Connection, ReportBuffer
 from pytest_muster.worker.monitor import Health, Meter
+from pytest_muster.worker.timing import Stopwatch
 
 
 class Loop:
@@ -56,6 +58,7 @@ class Loop:
         self.thread_origins: dict[threading.Thread, str] = {}
         self.collection_errors = ""
         self.expected_imports: dict[int, list[str]] = {}
+        self.stopwatch = Stopwatch()
         self._session = session
         self._items = items
         self._connection = connection
@@ -101,10 +104,17 @@ class Loop:
             self._end_test()
             ticket = self._ticket
 
+    def tear_down_outside_tests(self, following: pytest.Item | None) -> None:
+        try:
+            pytest_internals.tear_down_for(self._session, following)
+        finally:
+            if steps := self.stopwatch.take_steps():
+                self._connection.send(ToreDown(steps))
+
     def _begin_test(self, test: int) -> pytest.Item | None:
         connection, item = self._connection, self._items[test]
         if item and self._kept_for not in (None, item):
-            pytest_internals.tear_down_for(self._session, item)
+            self.tear_down_outside_tests(item)
         connection.send(Phase(test, "setup", []))
         self._test, self._ticket, self._torn_down, self._raised = test, None, False, False
         self._shared_teardown_failed = False
@@ -181,6 +191,7 @@ class Loop:
         done.retires, done.interrupted = self._must_retire(), self._connection.interrupted
         self._health.add_to(done)
         done.shared_teardown_failed = self._shared_teardown_failed
+        done.fixtures, done.child_cpu = self.stopwatch.take_steps(), self.stopwatch.take_child_cpu()
         done.usage, done.held = self._meter.end_test()
         if self._imports and len(sys.modules) != self._modules:
             self._modules = len(sys.modules)
@@ -199,6 +210,7 @@ class Loop:
         self._phase_pid = os.getpid()
         if self._phase_pid != self._connection.pid:
             return  # A plugin such as pytest-forked runs the test in a child, and reports.
+        self.stopwatch.enter_phase(when)
         if when == "setup" and not self._torn_down:
             return  # `_begin_test` has announced it.
         if when == "setup":

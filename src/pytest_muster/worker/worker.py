@@ -179,7 +179,7 @@ class Worker:
         )  # fmt: skip
         self._loop.collection_errors = collection_errors
         self._loop.expected_imports = spec.expected_imports
-        for plugin in meter, self._reports, self._loop:
+        for plugin in meter, self._reports, self._loop, self._loop.stopwatch:
             config.pluginmanager.register(plugin)
         if keys.RECORDER in config.stash:
             config.stash[keys.RECORDER].end_loading(self.preloader.steps, str(self.folder))
@@ -208,7 +208,7 @@ class Worker:
         if os.getpid() != connection.pid:
             os._exit(1)
         try:
-            pytest_internals.tear_down_for(session, None)
+            self._loop.tear_down_outside_tests(None)
         except BaseException:
             self.error = traceback.format_exc()
 

@@ -20,6 +20,7 @@ USAGE_PERIODS_OF_RUN = 8_000
 USAGE_PERIODS_OF_NODE = 600
 NODES = 256  # A run keeps the usage of no more nodes than this.
 NOTES_OF_KIND = 1_000  # in a run
+TEARDOWNS = 1_000  # outside tests, in a run
 PROFILES = 500_000
 CACHED_VALUES = 1_000
 METRICS = 500_000
@@ -86,7 +87,7 @@ def _cut(text: str, limit: int) -> str:
 
 def prune(db: Database, now: float) -> None:
     old = _old_runs(db, now)
-    for table in ("attempts", "selections", "loads", "findings"):
+    for table in ("attempts", "selections", "loads", "findings", "teardowns"):
         db.executemany(f"DELETE FROM {table} WHERE run = ?", old)
     db.executemany("DELETE FROM runs WHERE id = ?", old)
     for table in ("profiles", "gpu_profiles"):

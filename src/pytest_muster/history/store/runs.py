@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple
 
-from pytest_muster.history.records import Attempt, Process, Run, RunSettings, Segment
+from pytest_muster.history.records import Attempt, Process, Run, RunSettings, Segment, Unfinished
 from pytest_muster.history.store import tables
 from pytest_muster.history.store.database import Database, HistoryError
 from pytest_muster.history.store.tables import checking_values, escape, from_json, to_json, unescape
@@ -37,7 +37,7 @@ def id_of(db: Database, uid: str) -> int | None:
 def take_over(db: Database, run: Run, previous: Process) -> None:
     taken = db.execute(
         """UPDATE runs SET host = ?, pid = ?, process_started = ?, sittings = ?,
-        ended = NULL, exit_code = NULL, running = '[]'
+        ended = NULL, exit_code = NULL, running = '[]', unfinished = '[]'
         WHERE uid = ? AND host = ? AND pid = ? AND process_started = ?""",
         (*_process_row(run.process), _segments_text(run), run.uid, *_process_row(previous)),
     )
@@ -78,6 +78,10 @@ def append(
     return run, first
 
 
+def set_unfinished(db: Database, run: int, unfinished: Sequence[Unfinished]) -> None:
+    db.execute("UPDATE runs SET unfinished = ? WHERE id = ?", (to_json(unfinished), run))
+
+
 def correct_causes(db: Database, run: int, causes: Mapping[str, str]) -> None:
     for test, cause in causes.items():
         db.execute(
@@ -101,13 +105,13 @@ def newest_ids(db: Database) -> list[int]:
 def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
     row = db.execute(
         """SELECT uid, started, ended, exit_code, finished, git_commit, labels, settings,
-        tests, running, sittings, host, pid, process_started, heartbeat
+        tests, running, sittings, unfinished, host, pid, process_started, heartbeat
         FROM runs JOIN selections ON run = id WHERE id = ?""",
         (run,),
     ).fetchone()
     uid, started, ended, exit_code, finished, commit = row[:6]
-    labels, settings, tests, running, segments = map(from_json, row[6:11])
-    host, pid, process_started, heartbeat = row[11:]
+    labels, settings, tests, running, segments, unfinished = map(from_json, row[6:12])
+    host, pid, process_started, heartbeat = row[12:]
     return Run(
         id=run,
         uid=uid,
@@ -126,6 +130,8 @@ def read(db: Database, run: int, *, with_attempts: bool = True) -> Run:
         usage=tables.read_usage(db, run) if with_attempts else [],
         notes=tables.read_notes(db, run) if with_attempts else [],
         segments=[Segment(*fields) for fields in segments],
+        teardowns=tables.read_teardowns(db, run) if with_attempts else [],
+        unfinished=[Unfinished(*fields) for fields in unfinished],
     )
 
 

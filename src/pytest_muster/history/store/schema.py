@@ -149,4 +149,14 @@ MIGRATIONS: dict[str, tuple[str, ...]] = {
         "ALTER TABLE runs ADD COLUMN load_count INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE runs ADD COLUMN sittings TEXT NOT NULL DEFAULT '[]'",
     ),
+    "0005_costs_teardowns_and_unfinished": (
+        "ALTER TABLE attempts ADD COLUMN costs TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE runs ADD COLUMN unfinished TEXT NOT NULL DEFAULT '[]'",
+        """CREATE TABLE teardowns (
+            run INTEGER NOT NULL,
+            ordinal INTEGER NOT NULL,
+            figures TEXT NOT NULL,
+            PRIMARY KEY (run, ordinal)
+        )""",
+    ),
 }

@@ -12,7 +12,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pytest_muster.history.records import Attempt, Metric, RunNote, UsagePeriod
+from pytest_muster.history.records import (
+    Attempt,
+    Children,
+    FixtureStep,
+    Metric,
+    RunNote,
+    Teardown,
+    UsagePeriod,
+)
 from pytest_muster.history.store.database import CorruptError, Database
 
 _MARK = "\uffff"
@@ -87,13 +95,21 @@ def add_attempts(db: Database, run: int, first: int, attempts: Sequence[Attempt]
             or a.message or a.details or a.output or a.properties
         ],
     )  # fmt: skip
+    db.executemany(
+        "UPDATE attempts SET costs = ? WHERE run = ? AND ordinal = ?",
+        [
+            (to_json([a.fixtures, a.children]), run, ordinal)
+            for ordinal, a in enumerate(attempts, first)
+            if a.fixtures or a.children
+        ],
+    )
 
 
 @checking_values()
 def read_attempts(db: Database, run: int) -> list[Attempt]:
     rows = db.execute(
         """SELECT test, outcome, number, final, cause, started, duration, setup_duration, worker,
-        ranks, memory, gpu_model, gpu_memory, message, details, output, properties
+        ranks, memory, gpu_model, gpu_memory, message, details, output, properties, costs
         FROM attempts WHERE run = ? ORDER BY ordinal""",
         (run,),
     )
@@ -107,8 +123,29 @@ def read_attempts(db: Database, run: int) -> list[Attempt]:
             fields["gpu_memory"] = peaks_from_text(fields["gpu_memory"])
         fields["final"] = bool(fields["final"])
         fields["properties"] = tuple(map(tuple, from_json(fields["properties"])))
+        if costs := fields.pop("costs"):
+            fields["fixtures"], fields["children"] = _costs(*from_json(costs))
         attempts.append(Attempt(**fields))
     return attempts
+
+
+def _costs(steps: Any, counts: Any) -> tuple[tuple[FixtureStep, ...], Children | None]:
+    children = Children(*counts) if counts else None
+    if children:
+        children = children._replace(cold=tuple((reason, n) for reason, n in children.cold))
+    return tuple(FixtureStep(*step) for step in steps), children
+
+
+def add_teardowns(db: Database, run: int, first: int, teardowns: Sequence[Teardown]) -> None:
+    rows = [(run, ordinal, to_json(each)) for ordinal, each in enumerate(teardowns, first)]
+    db.executemany("INSERT INTO teardowns VALUES (?, ?, ?)", rows)
+
+
+@checking_values()
+def read_teardowns(db: Database, run: int) -> list[Teardown]:
+    rows = db.execute("SELECT figures FROM teardowns WHERE run = ? ORDER BY ordinal", (run,))
+    figures = (from_json(text) for (text,) in rows)
+    return [Teardown(started, ranks, FixtureStep(*step)) for started, ranks, step in figures]
 
 
 def add_notes(db: Database, run: int, first: int, notes: Sequence[RunNote]) -> None:
