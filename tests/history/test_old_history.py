@@ -54,6 +54,13 @@ def test_durations_are_exported_and_read_as_they_were(muster):
     assert read_durations(FILES / "durations.json") == json.loads(text)["durations"]
 
 
+def test_a_read_only_file_is_read_and_left_as_it_is(old, monkeypatch):
+    before = old.read_bytes()
+    monkeypatch.setattr("os.access", lambda *_: False)  # Permissions would not stop root.
+    assert len(stored_runs(old)) == 3
+    assert old.read_bytes() == before
+
+
 def test_what_no_command_prints_is_kept(old):
     mixed, resumed, killed = stored_runs(old)
     assert [note.kind for note in mixed.notes] == ["error", "stale-waive"]

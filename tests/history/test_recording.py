@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_muster.history.location import DEFAULT, parse_location, without_passwords
-from pytest_muster.history.records import Attempt
+from pytest_muster.history.records import Attempt, Children, FixtureStep, Teardown, Unfinished
 from pytest_muster.history.resume import why_not_resumable
 from pytest_muster.history.store import bounds
 from pytest_muster.history.store.database import transaction
@@ -184,3 +184,23 @@ def test_long_text_keeps_its_ends(place, monkeypatch):
     assert (first.details[:5], first.details[-3:]) == ("start", "end")
     assert len(second.details) <= bounds.SHORT_TEXT < len(first.details) <= bounds.LONG_TEXT
     assert bounds.text_size(first) <= 2 * bounds.LONG_TEXT + bounds.SHORT_TEXT
+
+
+def test_what_the_advice_needs_is_kept_and_survives_a_resume(place, tmp_path):
+    step = FixtureStep("server", "module", 1.5, is_teardown=True)
+    attempt = passed("a", fixtures=(step,), children=Children(2.0, cold=(("why", 2),)))
+    teardown, hang = Teardown(5.0, 2, step), Unfinished("b", 7.0, 2, "call")
+    history = open_history(place)
+    begin(history, ["a", "b"], tmp_path)
+    history.record(attempt)
+    history.record_teardown(teardown)
+    history.flush([hang], wait=True)
+    history.end_run(2, False)
+    (run,) = stored_runs(place)
+    assert (run.attempts, run.running, run.unfinished) == ([attempt], ["b"], [hang])
+    history = open_history(place)
+    history.resume_run(run)
+    history.record_teardown(teardown)
+    history.end_run(0, True)
+    (run,) = stored_runs(place)
+    assert (run.teardowns, run.unfinished) == ([teardown] * 2, [])

@@ -128,7 +128,7 @@ class WarmChildren:
         warm = sum(report.warm for report in reports)
         return Children(
             round(seconds, 4), round(loading, 4), warm, tuple((+cold).items()), seen["fork"],
-            seen["program"],
+            seen["program"], test.processes,
         )  # fmt: skip
 
     def doubts(self, failure: Attempt, test: RunningTest) -> bool:

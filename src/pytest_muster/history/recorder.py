@@ -16,6 +16,7 @@ from pytest_muster.history import origin, resume
 from pytest_muster.history.arguments import arguments_to_show
 from pytest_muster.history.location import Location, Server
 from pytest_muster.history.records import (
+    USAGE_FLUSH_EVERY,
     Attempt,
     Cause,
     Metric,
@@ -52,7 +53,6 @@ T = TypeVar("T")
 _FAULTS = (HistoryError, ValueError, TypeError, LookupError, OverflowError)
 _FLUSH_WAIT = 0.02  # The caller has tests to supervise, and the next flush will do as well.
 _SERVER_FLUSH_EVERY = 1.0  # Each flush is a new connection, and many hosts may share a server.
-_USAGE_FLUSH_EVERY = 2.0  # Usage alone is not worth a write more often.
 # A commit waits for the disk. After a first second of that, flushes get a twentieth of the time.
 _DISK_SHARE, _DISK_ALLOWANCE = 20, 20.0
 
@@ -293,7 +293,7 @@ class History:
         since_flush, progress = monotonic() - self._flushed, self._progress()
         if has_heartbeat and since_flush >= origin.HEARTBEAT_EVERY:
             return True
-        if not wait and (has_heartbeat or since_flush < _USAGE_FLUSH_EVERY):
+        if not wait and (has_heartbeat or since_flush < USAGE_FLUSH_EVERY):
             progress = progress._replace(usage=self._stored.usage)  # Usage waits for other changes.
         return progress != self._stored
 

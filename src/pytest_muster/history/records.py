@@ -16,6 +16,7 @@ NODE = "muster.node"
 # Each leak is a property of its attempt, because every rank's properties reach JUnit.
 LEAK = "muster_leak"
 PYTESTS_OWN_TIME = 0.005  # for one test, at most; a quicker fixture is not recorded
+USAGE_FLUSH_EVERY = 2.0  # Usage alone is not worth a write more often.
 # These are the reasons for a child's cold start that an option removes.
 WARMING_IS_OFF = "--muster-warm-children is off"
 IS_SUBPROCESS = "only the children of multiprocessing start warm by default"
@@ -53,6 +54,7 @@ class Children(NamedTuple):
     cold: tuple[tuple[str, int], ...] = ()  # by reason
     forks: int = 0
     programs: int = 0  # other than Python
+    at_once: int = 1  # that each rank kept at work; later runs lease a slot for each
 
 
 @dataclass(slots=True)

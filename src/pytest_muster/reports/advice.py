@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pytest_muster.history.records import PYTESTS_OWN_TIME, Attempt, Run
+from pytest_muster.history.records import PYTESTS_OWN_TIME, USAGE_FLUSH_EVERY, Attempt, Run
 from pytest_muster.history.summary import why_no_verdict
 from pytest_muster.reports import child_advice, fixture_advice
 from pytest_muster.reports.breakdown import (
@@ -102,7 +102,8 @@ def advise(run: Run, timeline: Timeline) -> tuple[list[Share], list[Advice]]:
     adviser, chosen = _Adviser(run, timeline), chosen[:_MOST_ADVICE]
     if unfinished:  # However brief its record, a hang is why the run did not end.
         share = Share("unfinished", _LABELS["unfinished"], seconds.get("unfinished", 0.0))
-        is_first = adviser.suspects_a_hang() or share.seconds >= max(seconds.values(), default=0)
+        at_most = share.seconds + (0 if run.ended else USAGE_FLUSH_EVERY)  # A kill loses that much.
+        is_first = adviser.suspects_a_hang() or at_most >= max(seconds.values(), default=0)
         chosen = [share, *chosen] if is_first else [*chosen[: _MOST_ADVICE - 1], share]
     return shares, [Advice(share, *adviser.on(share)) for share in chosen[:_MOST_ADVICE]]
 
@@ -179,11 +180,16 @@ class _Adviser:
                 " stacks, and lets the run go on."
             )
         else:
-            change = "Nothing shows a hang. `--muster-resume` runs the tests that are left."
+            change = (
+                "The record shows no hang. `--muster-resume` runs the tests that are left, and"
+                " `--muster-timeout=SECONDS` fails any that does hang."
+            )
         tests = []
         for each, span in list(spans.items())[:_TESTS_NAMED]:
             figure = format_duration(span.end - span.start)
-            tests.append((each.test, figure if each.stopped else f"over {figure}"))
+            if not each.stopped:
+                figure = f"over {figure}" if span.end - span.start > PYTESTS_OWN_TIME else "running"
+            tests.append((each.test, figure))
         return fact, change, tests
 
     def _start_up(self) -> _Text:
@@ -236,10 +242,10 @@ class _Adviser:
         longest, slots = gangs[0], self._last_segment.slots
         if len(gangs) == 1:
             fact = f"One test with {longest.ranks} ranks ran for most of the tests' time."
-            change = "More slots will not shorten it. Make it quicker, or give it fewer steps."
+            change = "More slots will not shorten it. Make this test quicker."
         else:
             fact = f"{len(gangs)} tests with several ranks ran for most of the tests' time."
-            change = "Make them quicker, or give them fewer steps."
+            change = "Make these tests quicker."
             if sum(gang.ranks for gang in gangs) > slots:
                 change += f" They do not fit side by side in {slots} slots, so more would help too."
         if longest.attempt.cause == "timeout":

@@ -25,7 +25,8 @@ _SHORTAGES: tuple[_Lack, ...] = get_args(_Lack)
 _NEARLY_ALL = 0.9
 _JUST_BEFORE = 0.5
 MUCH_LONGER = 1.5
-_LONG, _MOST = 0.2, 0.5  # as shares of the time from the first test's start to the last one's end
+# These are shares of the time from the first test's start to the last one's end.
+_BRIEF, _LONG, _MOST = 0.01, 0.2, 0.5
 
 
 class Parts(NamedTuple):
@@ -114,27 +115,37 @@ def _after_tests(segment: SegmentLayout, start: float, *, is_complete: bool) -> 
 
 
 def _during_tests(segment: SegmentLayout, first: float, end: float, *, is_complete: bool) -> _Uses:
-    # The three spans are: while tests wait to start, while the last ones end, and the retries.
-    firsts, slots = _first_attempts(segment.bars), _slots(segment)
-    all_started = firsts[-1].start if firsts else first
+    firsts = _first_attempts(segment.bars)
     all_ended = last_to_end(firsts).end if firsts else first
     yield from _or_other_runs("retries", segment, all_ended, end)
-    if not firsts:
-        return
-    gangs, last = long_gangs(segment), last_to_end(firsts)
-    yield from _busy(segment, gangs, first, all_ended)
+    if firsts:
+        gangs = long_gangs(segment)
+        losses = list(_losses(segment, gangs, is_complete=is_complete))
+        yield from losses
+        yield from _busy(segment, gangs, all_ended - first - sum(lost for _, lost in losses))
+
+
+def _losses(segment: SegmentLayout, gangs: Sequence[Bar], *, is_complete: bool) -> _Uses:
+    """Divide the time in which slots stood idle, up to the retries."""
+    firsts, slots = _first_attempts(segment.bars), _slots(segment)
+    last = last_to_end(firsts)
+    first, all_started, all_ended = segment.bars[0].start, firsts[-1].start, last.end
     if is_complete and last.end - last.start >= _NEARLY_ALL * (all_ended - first):
         # Only this test could shorten the run.
         yield from _blame(last, _idle(segment, [(first, all_ended)]))
         return
 
+    # Tests wait to start in the first span, and the last ones end in the second.
     waits: _Spans = [(first, all_started)]
     tails: _Spans = [(all_started, all_ended)]
     gang = gangs[0] if gangs and is_complete and _is_much_longer(gangs[0], firsts) else None
     if gang and _own(gang) >= _MOST * _length(firsts):
         # Whatever other tests lacked meanwhile, this gang was holding it.
         yield from _blame(gang, _idle(segment, [(gang.start, gang.end)]))
-        waits, tails = _around(gang, *waits[0]), _around(gang, *tails[0])
+        waits, tails = (_without(each, [(gang.start, gang.end)]) for each in (waits, tails))
+    if stalls := _stalls(segment, waits, _BRIEF * _length(firsts)):
+        yield "fixtures", _idle(segment, stalls)
+        waits = _without(waits, stalls)
     waiting, trailing = _idle(segment, waits), _idle(segment, tails)
     causes = _causes_of_waiting(segment, waits, is_complete=is_complete)
     yield from causes.items()
@@ -148,16 +159,16 @@ def _during_tests(segment: SegmentLayout, first: float, end: float, *, is_comple
         yield "unrecorded", trailing
 
 
-def _busy(segment: SegmentLayout, gangs: Sequence[Bar], start: float, end: float) -> _Uses:
+def _busy(segment: SegmentLayout, gangs: Sequence[Bar], left: float) -> _Uses:
     """Divide the time in which slots were at work."""
-    slots = _slots(segment)
-    shares: Shares = {"fixtures": _work(segment.teardowns, start, end, slots), "children": 0.0}
-    for bar in _first_attempts(segment.bars):
+    firsts, slots = _first_attempts(segment.bars), _slots(segment)
+    teardowns = _work(segment.teardowns, firsts[0].start, last_to_end(firsts).end, slots)
+    shares: Shares = {"fixtures": teardowns, "children": 0.0}
+    for bar in firsts:
         parts, width = parts_of(bar.attempt), _width(bar, slots)
         shares["fixtures"] += parts.fixtures * width
         shares["children"] += parts.children * width
     shares["longest"] = sum(_own(gang) * _width(gang, slots) for gang in gangs)
-    left = end - start - _idle(segment, [(start, end)])
     for use, seconds in shares.items():
         yield use, min(seconds, left)
         left -= min(seconds, left)
@@ -183,11 +194,38 @@ def _causes_of_waiting(segment: SegmentLayout, spans: _Spans, *, is_complete: bo
             causes[reason] += idle[reason]
     if is_complete:  # In a killed run, tests that left no record may have held the slots.
         work = sum(end - start for start, end in spans) - waiting
-        causes["between"] = max(0, leased - work)
+        spare, slots = max(0, leased - work), _slots(segment)
+        of_children = _slots_of_children(segment.bars)
+        causes["children"] = min(spare, sum(_work(of_children, *span, slots) for span in spans))
+        causes["between"] = spare - causes["children"]
     scale = min(1, waiting / (sum(causes.values()) or 1))
     causes = {use: seconds * scale for use, seconds in causes.items()}
     causes["idle" if is_complete else "unrecorded"] = waiting - sum(causes.values())
     return causes
+
+
+def _slots_of_children(bars: Sequence[Bar]) -> list[Span]:
+    """A test that keeps several processes at work is leased more slots than it has ranks."""
+    return [
+        Span(bar.start, bar.end, bar.ranks * (children.at_once - 1))
+        for bar in bars
+        if (children := bar.attempt.children)
+    ]
+
+
+def _stalls(segment: SegmentLayout, spans: _Spans, shortest: float) -> _Spans:
+    """Return the parts of these spans in which nothing went on but the teardown of fixtures."""
+    teardowns, tests = [(each.start, each.end) for each in segment.teardowns], []
+    for bar in segment.bars:
+        steps = (step for step in bar.attempt.fixtures if step.is_teardown and not step.in_setup)
+        border = max(bar.start, bar.end - sum(step.seconds for step in steps))
+        tests.append((bar.start, border))
+        if border < bar.end:
+            teardowns.append((border, bar.end))
+    if not teardowns:
+        return []
+    stalls = _without(spans, [*tests, *_without(spans, teardowns)])
+    return [(start, end) for start, end in stalls if end - start > shortest]
 
 
 def _idle(segment: SegmentLayout, spans: _Spans) -> float:
@@ -195,19 +233,21 @@ def _idle(segment: SegmentLayout, spans: _Spans) -> float:
     return sum(end - start - _work(at_work, start, end, _slots(segment)) for start, end in spans)
 
 
-def _around(bar: Bar, start: float, end: float) -> _Spans:
-    """Return what is left of a span without the time of this bar."""
-    pieces = (start, min(end, bar.start)), (max(start, bar.end), end)
-    return [(a, b) for a, b in pieces if a < b]
+def _without(spans: _Spans, holes: _Spans) -> _Spans:
+    """Return what is left of some spans once the holes are cut out."""
+    left, ordered = [], sorted(holes)
+    for start, end in spans:
+        for hole_start, hole_end in ordered:
+            left.append((start, min(end, hole_start)))
+            start = max(start, hole_end)
+        left.append((start, end))
+    return [(start, end) for start, end in left if start < end]
 
 
 def _covered(spans: Sequence[Bar | Span], start: float, end: float) -> float:
     """Return the time between these moments in which any of the spans was going on."""
-    seconds = 0.0
-    for span in sorted(spans, key=lambda span: span.start):
-        seconds += max(0, min(span.end, end) - max(span.start, start))
-        start = max(start, span.end)
-    return seconds
+    gaps = _without([(start, end)], [(span.start, span.end) for span in spans])
+    return end - start - sum(gap_end - gap_start for gap_start, gap_end in gaps)
 
 
 def _or_other_runs(use: Use, segment: SegmentLayout, start: float, end: float) -> _Uses:

@@ -60,7 +60,9 @@ def write(run: Run, slots: int) -> tuple[str, str, bool]:
 
 def _change(cost: _Cost, slots: int) -> str:
     step = "teardown" if sum(cost.teardowns) > sum(cost.setups) else "setup"
-    change = f"Make the {step} of `{cost.name}` quicker."
+    is_method = "." in cost.name  # Its name, such as `TestModel.tearDownClass`, gives the step.
+    subject = f"`{cost.name}`" if is_method else f"the {step} of `{cost.name}`"
+    change = f"Make {subject} quicker."
     if cost.scope == "function" and cost.count > 1:
         return f"{change} If tests can share it, give it a wider scope."
     if cost.scope == "function":

@@ -34,7 +34,7 @@ from pytest_muster.startup.libraries import NO_LONGER_IMPORTED
 from pytest_muster.util.clock import monotonic
 from pytest_muster.worker.connection import Connection, ReportBuffer
 from pytest_muster.worker.monitor import Health, Meter
-from pytest_muster.worker.timing import Stopwatch
+from pytest_muster.worker.timing import PhaseTimer
 
 
 class Loop:
@@ -58,7 +58,7 @@ class Loop:
         self.thread_origins: dict[threading.Thread, str] = {}
         self.collection_errors = ""
         self.expected_imports: dict[int, list[str]] = {}
-        self.stopwatch = Stopwatch()
+        self.timer = PhaseTimer()
         self._session = session
         self._items = items
         self._connection = connection
@@ -108,7 +108,7 @@ class Loop:
         try:
             pytest_internals.tear_down_for(self._session, following)
         finally:
-            if steps := self.stopwatch.take_steps():
+            if steps := self.timer.take_steps():
                 self._connection.send(ToreDown(steps))
 
     def _begin_test(self, test: int) -> pytest.Item | None:
@@ -191,7 +191,7 @@ class Loop:
         done.retires, done.interrupted = self._must_retire(), self._connection.interrupted
         self._health.add_to(done)
         done.shared_teardown_failed = self._shared_teardown_failed
-        done.fixtures, done.child_cpu = self.stopwatch.take_steps(), self.stopwatch.take_child_cpu()
+        done.fixtures, done.child_cpu = self.timer.take_steps(), self.timer.take_child_cpu()
         done.usage, done.held = self._meter.end_test()
         if self._imports and len(sys.modules) != self._modules:
             self._modules = len(sys.modules)
@@ -210,7 +210,7 @@ class Loop:
         self._phase_pid = os.getpid()
         if self._phase_pid != self._connection.pid:
             return  # A plugin such as pytest-forked runs the test in a child, and reports.
-        self.stopwatch.enter_phase(when)
+        self.timer.enter_phase(when)
         if when == "setup" and not self._torn_down:
             return  # `_begin_test` has announced it.
         if when == "setup":

@@ -14,8 +14,8 @@ from pytest_muster.util.clock import monotonic
 _MOST_STEPS = 8  # for one test
 
 
-class Stopwatch:
-    """This plugin owns the slow steps of fixtures until a message takes them."""
+class PhaseTimer:
+    """This plugin owns the running test's timings until a message takes them."""
 
     def __init__(self) -> None:
         self._steps: list[FixtureStep] = []

@@ -179,7 +179,7 @@ class Worker:
         )  # fmt: skip
         self._loop.collection_errors = collection_errors
         self._loop.expected_imports = spec.expected_imports
-        for plugin in meter, self._reports, self._loop, self._loop.stopwatch:
+        for plugin in meter, self._reports, self._loop, self._loop.timer:
             config.pluginmanager.register(plugin)
         if keys.RECORDER in config.stash:
             config.stash[keys.RECORDER].end_loading(self.preloader.steps, str(self.folder))

@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -143,7 +143,21 @@ def _connect(path: Path, write: bool, wait: float) -> sqlite3.Connection:
     if write and not size:
         make_folder_for(path)
     target = path.absolute() if write or size else ":memory:"
-    return sqlite3.connect(target, timeout=wait, isolation_level=None)
+    db = sqlite3.connect(target, timeout=wait, isolation_level=None)
+    is_read_only = size and not all(os.access(each, os.W_OK) for each in (path, path.parent))
+    return _copy_if_outdated(db) if is_read_only and not write else db
+
+
+def _copy_if_outdated(db: sqlite3.Connection) -> sqlite3.Connection:
+    """A read-only file from an earlier release can be migrated only in memory."""
+    with ExitStack() as ending:
+        ending.callback(db.close)
+        if not _next_migration(db):
+            ending.pop_all()
+            return db
+        copy = sqlite3.connect(":memory:", isolation_level=None)
+        db.backup(copy)
+        return copy
 
 
 def begin_up_to_date(
