@@ -60,13 +60,13 @@ def test_any_number_of_nodes_takes_a_fixed_room(path, monkeypatch):
 
 
 def test_samples_alone_are_written_only_now_and_then(path, monkeypatch):
-    monkeypatch.setattr(recorder, "_USAGE_FLUSH_EVERY", 3600)
+    monkeypatch.setattr(recorder, "USAGE_FLUSH_EVERY", 3600)
     history = begun(path)
     history.flush(["t"])
     history.record_usage(sample(0))
     history.flush(["t"])
     assert stored_runs(path)[0].usage == []
-    monkeypatch.setattr(recorder, "_USAGE_FLUSH_EVERY", 0)
+    monkeypatch.setattr(recorder, "USAGE_FLUSH_EVERY", 0)
     history.flush(["t"])
     assert len(stored_runs(path)[0].usage) == 1
 
