@@ -92,3 +92,22 @@ def test_a_run_that_is_killed_names_the_test_that_hung(suite, number):
     suite.finish(process)
     first = advice_on(stored_runs(history)[0])[0]
     assert (first.share.use, first.tests[0][0]) == ("unfinished", "test_it.py::test_hangs")
+
+
+def test_a_slow_teardown_is_not_taken_for_a_long_test_in_the_next_run(suite):
+    suite.write(
+        test_it="""
+        @pytest.fixture(scope="module")
+        def server():
+            note("built")
+            yield
+            time.sleep(0.4)
+
+        @pytest.mark.parametrize("number", range(6))
+        def test_it(server, number): pass
+        """
+    )
+    suite.run()
+    suite.forget_notes()
+    assert suite.run().code == 0
+    assert len(suite.notes("built")) <= 2

@@ -27,6 +27,7 @@ from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.results import Publisher, Results, Tally
 from pytest_muster.controller.run import TestLoop
 from pytest_muster.controller.specs import Identities, LoadedSuite, SpecBuilder, early_spec
+from pytest_muster.controller.teardowns import SlowTeardowns
 from pytest_muster.controller.warm_children import WarmChildren
 from pytest_muster.controller.warm_start import WarmStart
 from pytest_muster.frameworks import backends, runtimes, torch_cuda
@@ -170,7 +171,8 @@ class Controller:
         if locked_out := held_gpus.why_workers_are_locked_out(held):
             reason_against_workers = locked_out
             policy.early.dismiss()
-        profiles = self._history.profiles(gpu_model(hosts))
+        teardowns = SlowTeardowns(self._history)
+        profiles = teardowns.as_setups(self._history.profiles(gpu_model(hosts)))
         run_alone = short_of_shared_memory(self._history)
         plan = Plan(session, settings, hosts, profiles, run_alone, OwnProcesses(self._history))
         evidence = evidence_of(config, settings)
@@ -191,7 +193,7 @@ class Controller:
         results = Results(
             plan, policy, self._history, terminal, Publisher(config), contention, children
         )
-        results.holds_gpu_memory = bool(held)
+        results.holds_gpu_memory, results.teardowns = bool(held), teardowns
         if affected := self._affected:
             results.affected = affected
             affected.before_testing()

@@ -24,6 +24,7 @@ from pytest_muster.controller.failures import FailureRepr, Reports, Sections
 from pytest_muster.controller.plan import Plan
 from pytest_muster.controller.running_test import RunningTest
 from pytest_muster.controller.start_policy import StartPolicy
+from pytest_muster.controller.teardowns import SlowTeardowns
 from pytest_muster.controller.verdict import Verdict, attempt_of, judge
 from pytest_muster.controller.warm_children import Cleared, FailsCold, Stands, WarmChildren
 from pytest_muster.history import records
@@ -104,6 +105,7 @@ class Results:
         self.cut_short: list[Unfinished] = []
         self.holds_gpu_memory = False  # whether this process does, since it loaded the suite
         self.affected: AffectedTests | None = None
+        self.teardowns: SlowTeardowns | None = None
         self.left_for_this_process: set[int] = set()
         self._rebuild = pytest_internals.ReportReader(publisher.config)
         self._earlier: dict[int, list[PreviousAttempt]] = {}
@@ -365,6 +367,8 @@ class Results:
         attempt.number = len(earlier) + 1
         if not was_cut_short:
             self.history.record(attempt)
+        if self.teardowns:
+            self.teardowns.note(attempt)
         if attempt.final:
             self._publish(number, attempt, reports)
         else:
@@ -493,6 +497,8 @@ class Results:
         self.awaited.clear()
         self.contention.remember()
         self.children.remember()
+        if self.teardowns:
+            self.teardowns.remember()
 
     # What belongs to no single verdict
 
