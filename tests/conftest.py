@@ -8,7 +8,7 @@ from support.suite import Suite
 # A shell ignores SIGINT in a background job, and the programs that tests interrupt would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-STARTS_A_PROGRAM = {"suite", "place", "postgres", "browser"}
+STARTS_A_PROGRAM = {"suite", "place", "postgres", "browser", "each_browser"}
 
 
 def pytest_addoption(parser):
@@ -58,3 +58,36 @@ def suite(tmp_path, request):
 def start(request):
     """The option for each start mode in turn. The default is first, so the quick subset has it."""
     return f"--muster-start={request.param}"
+
+
+def _started(kind):
+    from support import browser  # The core tests run without Selenium.
+
+    try:
+        with getattr(browser, kind)() as started:
+            yield started
+    except browser.NoBrowser as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.fixture(scope="session")
+def _chromium():
+    yield from _started("chromium")
+
+
+@pytest.fixture(scope="session")
+def _firefox():
+    yield from _started("firefox")
+
+
+@pytest.fixture
+def browser(_chromium):
+    yield _chromium
+    assert _chromium.complaints() == []
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def each_browser(request):
+    started = request.getfixturevalue(f"_{request.param}")
+    yield started
+    assert started.complaints() == []

@@ -65,6 +65,44 @@ def test_each_leak_is_blamed_on_its_maker(suite, runner):
     ]
 
 
+def test_a_fixture_answers_for_its_teardown_and_its_pools_threads(suite):
+    suite.ini("muster_leak_grace = 0")
+    write(
+        suite,
+        """
+        from concurrent.futures import ThreadPoolExecutor
+
+        @pytest.fixture
+        def yields():
+            yield
+            linger("a")
+
+        @pytest.fixture
+        def finalizes(request): request.addfinalizer(lambda: linger("b"))
+
+        @pytest.fixture(scope="module")
+        def tidy():
+            with ThreadPoolExecutor(1) as pool:
+                yield pool
+
+        @pytest.fixture(scope="module")
+        def untidy():
+            KEPT.append(type("Client", (), {})())
+            KEPT[0].pool = ThreadPoolExecutor(1, "c")
+            return KEPT[0]
+
+        def test_user(yields, finalizes, tidy, untidy):
+            tidy.submit(int).result(), untidy.pool.submit(int).result()
+        def test_last(): pass
+        """,
+    )
+    assert leaks(suite.pytest("--muster-leaks=report")) == [
+        "the function fixture 'finalizes' left thread 'b'",
+        "the function fixture 'yields' left thread 'a'",
+        "the module fixture 'untidy' left thread 'c_0'",
+    ]
+
+
 def test_a_leak_fails_its_test_but_hides_no_exception(suite, runner):
     suite.ini("muster_leak_grace = 0")
     write(

@@ -7,7 +7,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from pytest_muster.history.records import LEAK, NODE, Metric, RunNote, UsagePeriod
-from pytest_muster.reports.page import content
+from pytest_muster.reports.page import content, trends
 from pytest_muster.reports.page.document import write_page
 from support.recording import EPOCH, GIB, made_up_run, ran
 
@@ -55,7 +55,7 @@ def show(browser, tmp_path):
 
 
 def listed(page):
-    return sorted(name.removeprefix("t.py::") for name in page.texts("#tests button.name"))
+    return sorted(name.removeprefix("t.py::") for name in page.texts("#tests a.name"))
 
 
 def point_at(page, x, y):
@@ -247,3 +247,29 @@ def test_trends(show):
     assert page.texts("#imports strong, #metrics strong") == ["3 KiB", "3,072 1/s"]
     assert "+50.0% from the median" in page.find("#metrics").text
     assert len(page.texts("#metrics circle")) == 3
+
+
+def test_cards_tell_old_values_from_new_and_close_values_apart(show):
+    def metric(name, value, at, unit="", host="ci", test="t.py::alpha"):
+        return Metric(name, value, unit, {}, EPOCH + at, host, test)
+
+    metrics = [
+        metric("a old", 5, -100), metric("loss", 0.912341, -100), metric("loss", 0.912349, 1),
+        metric("loss", 3, 2, host="another job's"), metric("other", 0.9123492, 1),
+        metric("of a shard", 7, 1, test="t.py::elsewhere"), metric("steps", 1234567, 1),
+        metric("ram", GIB, -100, "bytes"), metric("ram", GIB + 2**19, 1, "bytes"),
+    ]  # fmt: skip
+    page = show(metrics=metrics)
+    assert page.texts("#metrics strong") == ["0.912349", "0.9123492", "1.0005 GiB", "1,234,567"]
+    assert page.texts("#metrics summary")[0] == "2 values, from 0.912341 to 0.912349"
+    assert "+0.0009% from the median" in page.texts(".trend")[0]
+    old = page.texts(".trend.old")
+    assert ["Not from this run. It was 5 on" in old[0], "It was 7 on" in old[1]] == [True, True]
+    page.find("#metrics summary").send_keys(Keys.ENTER)
+    assert [text[:8] for text in page.texts("#metrics details div")] == ["0.912349", "0.912341"]
+
+
+def test_the_page_says_how_many_series_it_has_no_room_for(show, monkeypatch):
+    monkeypatch.setattr(trends, "MOST_CARDS", 1)
+    page = show(metrics=[Metric(name, 1, "", {}, EPOCH, "ci") for name in "abc"])
+    assert "no room for 2 more series" in page.texts("#metrics p")[0]

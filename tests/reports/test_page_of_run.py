@@ -40,6 +40,42 @@ EVENTFUL = """
             wait_for(gang_tmp_path / "0"), wait_for(gang_tmp_path / "2")
         assert rank != 1
 """
+MANY_ERRORS = """
+    @pytest.fixture
+    def broken():
+        yield
+        raise KeyError("in teardown")
+
+    @pytest.fixture
+    def careless():
+        yield
+        threading.Thread(target=time.sleep, args=[600], name="late", daemon=True).start()
+
+    def test_twice(broken):
+        raise ValueError("in the call")
+
+    @pytest.mark.parametrize("n", range(2))
+    def test_prints(careless, n):
+        print("hello")
+
+    def test_subtests(subtests):
+        for n in range(12):
+            with subtests.test(n=n):
+                print("said", n)
+                raise ValueError(f"part {n}.")
+
+    def test_crashes_later(subtests):
+        with subtests.test("first"):
+            raise ValueError("early")
+        segfault()
+
+    @pytest.mark.ranks(2, backend="env")
+    def test_gang(rank, subtests, broken):
+        for part in "ab":
+            with subtests.test(part):
+                raise ValueError(f"{rank}{part}")
+        touch(f"rank {rank}"), wait_for(f"rank {1 - rank}")
+"""
 SLEEPER = """
     def test_quick(): pass
     def test_sleeper():
@@ -78,6 +114,36 @@ def test_all_that_happened_reaches_the_page(suite, page, browser):
     browser.find("#flaky summary").click()
     assert wait_until(lambda: browser.texts("#flaky pre"))
     assert browser.texts("#flaky pre")[-1] == "said the first time"
+
+
+@pytest.mark.slow
+def test_no_error_is_hidden_and_no_test_is_blamed_for_a_fixture(suite, page, browser):
+    suite.write(test_it=MANY_ERRORS)
+    suite.ini("muster_leak_grace = 0")
+    suite.pytest(PAGE, "--muster-workers=2", "--muster-leaks=report")
+
+    def dialog(test, selector=".reason, .further li"):
+        browser.run("location.hash = arguments[0]", f"test=test_it.py::{test}")
+        assert wait_until(lambda: browser.texts("#dialog h2") == [f"test_it.py::{test}"])
+        return browser.texts(f"#dialog :is({selector})")
+
+    browser.open(page)
+    assert browser.texts("#leaks .entry") == [
+        "the function fixture 'careless' left thread 'late' · 2 times"
+    ]
+    assert browser.texts("#filters .leaking") == []
+    in_teardown = "failure of teardown: KeyError: 'in teardown'"
+    assert dialog("test_twice") == ["ValueError: in the call", in_teardown]
+    assert "Output is kept only for attempts that failed" in dialog("test_prints[0]", "p")[0]
+    blocks = dialog("test_subtests", "pre")
+    assert all(f"ValueError: part {n}." in "".join(blocks) for n in range(12))
+    assert blocks[1:4:2] == ["said 0", "said 1"]
+    crash, subtest = dialog("test_crashes_later")
+    assert "SIGSEGV" in crash
+    assert subtest == "failure of subtest [first]: ValueError: early"
+    of_gang = dialog("test_gang")
+    assert in_teardown in of_gang
+    assert all(f"{rank}{part}" in "".join(of_gang) for rank in "01" for part in "ab")
 
 
 @pytest.mark.parametrize("mode", ["fork", "preload", "spawn"])
@@ -140,7 +206,7 @@ def test_a_plugin_that_fails_the_run_at_the_last_moment(suite, page, deed, code)
 
 
 @pytest.mark.slow
-def test_tests_that_queue_for_a_gpu_are_seen_to(suite, page, tmp_path):
+def test_tests_that_queue_for_a_gpu_are_seen_to(suite, page, tmp_path, request):
     suite.env = Machine(tmp_path, ["10GiB"], context="1GiB").environ(suite.env)
     suite.write(
         conftest="""
@@ -172,6 +238,8 @@ def test_tests_that_queue_for_a_gpu_are_seen_to(suite, page, tmp_path):
     assert [size for _, size in advice["tests"]] == ["6 GiB"] * 3
     gpu, _ = shown["nodes"][0]["charts"]
     assert (max(used for *_, used in gpu["points"]) >> 30, gpu["limit"] >> 30) == (6, 10)
+    browser = request.getfixturevalue("browser")  # What is above needs no browser.
+    assert browser.open(page).texts(".chart .label div")[:2] == ["GPU 0", "6 GiB of 10 GiB"]
 
 
 def test_waived_tests_that_pass_again_and_late_leaks_are_kept(suite, page):

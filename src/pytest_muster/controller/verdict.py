@@ -9,11 +9,11 @@ import pytest
 from pytest_muster import keys
 from pytest_muster.compat.pytest_internals import first_line_of_failure
 from pytest_muster.controller import failures
+from pytest_muster.controller.attempt_text import describe_failure
 from pytest_muster.controller.exits import worker_title
 from pytest_muster.controller.failures import Reports
 from pytest_muster.controller.gang_verdict import add_output_of_others, judge_gang
 from pytest_muster.controller.running_test import Interruption, RunningTest
-from pytest_muster.history import records
 from pytest_muster.history.records import Attempt, Cause, Outcome
 from pytest_muster.machine.room import GPU, RAM
 from pytest_muster.util.clock import monotonic
@@ -102,10 +102,10 @@ def attempt_of(test_id: str, verdict: Verdict, test: RunningTest | None) -> Atte
     attempt.setup_duration = reports[0].duration
     if properties := reports[-1].user_properties:
         attempt.properties = tuple((str(name), str(value)) for name, value in properties)
-    if outcome != "passed":
-        attempt.message, attempt.details = _message_and_details(decisive)
     if decisive.failed:
-        attempt.output = _output(reports, test)
+        attempt.message, attempt.details, attempt.output = describe_failure(reports, test)
+    elif outcome != "passed":
+        attempt.message, attempt.details = _message_and_details(decisive)
     if test and test.was_debugged:  # `started` has been moved on by the time spent at prompts.
         attempt.duration = min(attempt.duration, max(0, monotonic() - test.started))
         attempt.setup_duration = min(attempt.setup_duration, attempt.duration)
@@ -132,16 +132,6 @@ def _outcome(reports: Reports) -> tuple[Outcome, pytest.TestReport]:
     if hasattr(decisive, "wasxfail"):
         return "xfailed" if decisive.skipped else "xpassed", decisive
     return "skipped" if decisive.skipped else "passed", decisive
-
-
-def _output(reports: Reports, test: RunningTest | None) -> str:
-    """The other ranks' sections name their rank already. The deciding rank's get theirs here."""
-    ranks = test.ranks if test and len(test.ranks) > 1 else []
-    lead = next((f" (rank {state.rank})" for state in ranks if reports[0] in state.reports), "")
-    return records.join_sections(
-        (title if " (rank " in title else title + lead, text)
-        for title, text in reports[-1].sections
-    )
 
 
 def _message_and_details(report: pytest.TestReport) -> tuple[str, str]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from dataclasses import dataclass, field
 from time import sleep  # A test may patch `time.sleep`.
 from typing import Any
@@ -38,6 +39,7 @@ class _Owner:
     is_ignored: bool = False
     uses_ray: bool = False  # Ray starts threads and connections in any test that needs them.
     created: set[Resource] = field(default_factory=set)
+    pools: list[Container[Any]] = field(default_factory=list)  # the threads of each pool it gave
     gpu_bytes: int = 0
     started_runtime: bool = False  # A runtime opens connections of its own.
     teardown: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -68,6 +70,15 @@ def _excluded_threads(config: pytest.Config) -> re.Pattern[str] | None:
 def _free_garbage() -> None:
     collect_garbage()
     torch_cuda.drop_workspaces()
+
+
+def _has_own_teardown(definition: pytest.FixtureDef[Any], module: str) -> bool:
+    """Watching a teardown takes two snapshots, which most function fixtures can do without."""
+    if module.startswith(("_pytest.", "pytest_muster.")):
+        return False
+    function = inspect.unwrap(definition.func)
+    yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    return yields or "request" in definition.argnames
 
 
 def _is_connected_to_ray() -> bool:
@@ -101,7 +112,8 @@ class LeakWatch(Observer):
                 each.created -= gone
         self._held, self._gpu_bytes = held, gpu_bytes
         owner = self._running[-1] if self._running else _Owner("", is_ignored=True)
-        owner.created |= new
+        for resource in new:
+            (self._owner_of_pool(resource) or owner).created.add(resource)
         owner.gpu_bytes += growth
         if new and (runtime := runtimes.started()) != self._runtime:
             self._runtime = runtime
@@ -110,6 +122,12 @@ class LeakWatch(Observer):
             owner.started_runtime = True
         if not owner.name:
             self._unowned_gpu_bytes += max(0, growth)
+
+    def _owner_of_pool(self, resource: Resource) -> _Owner | None:
+        """A pool starts its threads on demand, in whichever test uses it first."""
+        kind, thread = resource
+        owners = self._fixtures.values() if kind == "thread" else ()
+        return next((each for each in owners if any(thread in pool for pool in each.pools)), None)
 
     @contextlib.contextmanager
     def _owned_by(self, owner: _Owner) -> Iterator[None]:
@@ -137,12 +155,15 @@ class LeakWatch(Observer):
         name, module = definition.argname, getattr(definition.func, "__module__", None) or ""
         owner = self._fixtures[definition] = _Owner(f"the {definition.scope} fixture {name!r}")
         owner.is_ignored = module.startswith("pytest_muster.") or self._is_ignored(name)
-        owner.uses_ray = RAY in definition.argnames
+        # A function fixture is set up inside its test, and may use that test's cluster.
+        owner.uses_ray = RAY in definition.argnames or any(each.uses_ray for each in self._running)
         with self._owned_by(owner):
             yield
             if definition.scope != "function" and torch_cuda.allocated() > self._gpu_bytes:
                 _free_garbage()  # Otherwise the fixture would seem to hold the garbage.
-        if definition.scope != "function":  # A function fixture's teardown is part of its test.
+        if definition.cached_result:
+            owner.pools = resources.thread_pools_in(definition.cached_result[0])
+        if definition.scope != "function" or _has_own_teardown(definition, module):
             # The last finalizer to be added is the first to run.
             definition.addfinalizer(lambda: owner.teardown.enter_context(self._owned_by(owner)))
 

@@ -8,7 +8,7 @@ import re
 import stat
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from os import fstat, getpid, listdir, readlink  # A test may patch `os`.
 from threading import enumerate as live_threads
 from typing import Any, NamedTuple
@@ -55,6 +55,20 @@ def held() -> set[Resource]:
         groups = c10d._world.pg_names.items()
         found.update(("process group", (name, id(group))) for group, name in groups)
     return found
+
+
+def thread_pools_in(value: object) -> list[Container[Any]]:
+    """Returns the live set of threads of each executor that `value` is, or has as an attribute."""
+    module = loaded("concurrent.futures.thread", having="ThreadPoolExecutor")
+    if not module:
+        return []
+    # Neither `isinstance` nor `vars` will do, since a proxy answers them with the user's code.
+    try:
+        attributes = list(object.__getattribute__(value, "__dict__").values())
+    except (AttributeError, TypeError):
+        attributes = []
+    pools = (x for x in (value, *attributes) if module.ThreadPoolExecutor in type(x).__mro__)
+    return [getattr(pool, "_threads", ()) for pool in pools]
 
 
 def _may_have_children() -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_muster.history.export import csv_bytes, spreadsheet_text
 from pytest_muster.history.records import Metric
+from pytest_muster.metrics.rounding import distinct_figures, percent_change
 from pytest_muster.util.sizes import format_size
 from pytest_muster.util.text import iso_time
 
@@ -24,29 +25,15 @@ _NOT_KEPT_AS_TYPED = re.compile(r"(?i)[\s(.$]*\d[\d\s.,:/%e)+-]*|true|false")
 def trend_rows(metrics: Sequence[Metric], length: int) -> list[tuple[object, ...]]:
     """Make a row for each series, about its last `length` values."""
     rows: list[tuple[object, ...]] = []
-    for (title, unit), series in sorted(_series(metrics).items()):
+    for (title, unit), series in sorted(series_of(metrics).items()):
         last = [each.value for each in series[-length:]]
-        latest, low, high = (_amount(value, unit) for value in (last[-1], min(last), max(last)))
-        rows.append((latest, _change(last), low, high, len(last), _bars(last), title))
+        latest, low, high = _amounts([last[-1], min(last), max(last)], unit)
+        rows.append((latest, change_from_median(last), low, high, len(last), _bars(last), title))
     return rows
 
 
-def recent_trends(metrics: Sequence[Metric], length: int, most: int) -> list[dict[str, Any]]:
-    """Return the `most` series that were last added to, each with its last `length` values."""
-    newest = sorted(_series(metrics).items(), key=lambda item: -item[1][-1].recorded)[:most]
-    return [
-        {
-            "title": title,
-            "unit": unit,
-            "isImport": series[0].name.startswith("import_") and "statement" in series[0].labels,
-            "change": _change([each.value for each in series[-length:]]),
-            "points": [[x.recorded, x.value, (x.commit or "")[:12]] for x in series[-length:]],
-        }
-        for (title, unit), series in sorted(newest, key=lambda item: item[0])
-    ]
-
-
-def _series(metrics: Sequence[Metric]) -> dict[tuple[str, str], list[Metric]]:
+def series_of(metrics: Sequence[Metric]) -> dict[tuple[str, str], list[Metric]]:
+    """Group the metrics by their title and unit."""
     series: dict[tuple[str, str], list[Metric]] = defaultdict(list)
     for each in metrics:
         series[_title(each), each.unit].append(each)
@@ -59,14 +46,18 @@ def _title(metric: Metric) -> str:
     return " ".join([*words, f"({metric.test}{rank})"] if metric.test else words)
 
 
-def _amount(value: float, unit: str) -> str:
-    return format_size(value) if unit == "bytes" else f"{value:.6g} {unit}".strip()
+def _amounts(values: Sequence[float], unit: str) -> list[str]:
+    short = [format_size(x) if unit == "bytes" else f"{x:.6g} {unit}".strip() for x in values]
+    if len(set(short)) == len(set(values)):
+        return short
+    figures = distinct_figures(values, unit)
+    return [figures[value] for value in values]
 
 
-def _change(values: Sequence[float]) -> str:
+def change_from_median(values: Sequence[float]) -> str:
     """Compare the latest value with the median of those before it."""
     usual = statistics.median(values[:-1] or [0])
-    return f"{(values[-1] - usual) / abs(usual):+.1%}" if usual else "-"
+    return percent_change((values[-1] - usual) / abs(usual)) if usual else "-"
 
 
 def _bars(values: Sequence[float]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -18,13 +19,14 @@ from pytest_muster.history.records import (
     Attempt,
     Metric,
     Run,
+    RunNote,
     UsagePeriod,
     segments_of,
 )
-from pytest_muster.metrics.trends import recent_trends
 from pytest_muster.reports.advice import advise
+from pytest_muster.reports.page.trends import cards_of
 from pytest_muster.reports.timeline import Timeline, natural_key, timeline_of
-from pytest_muster.util.text import lines, one_line
+from pytest_muster.util.text import counted, lines, one_line
 
 Json = dict[str, Any]
 
@@ -32,7 +34,8 @@ Json = dict[str, Any]
 STATUSES = ("failed", "error", "not run", "flaky", "passed", "xpassed", "xfailed", "skipped")
 MOST_TEXT = 20_000_000  # More characters would make the page slow to open.
 _SHORT_MESSAGE = 120
-_MOST_TRENDS, _TREND_LENGTH = 2_000, 30
+# A fixture's leak is stored with the test after which it was found, and only its text tells.
+_OF_FIXTURE = re.compile(r"the \w+ fixture '.*?' left ")
 _NO_ROOM = "The page has no room for this text. `muster report --junitxml FILE` writes it all."
 
 
@@ -51,6 +54,7 @@ def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
     timeline, summaries, texts = timeline_of(run), summary.summaries_of(run), _Texts()
     indexes = {test: index for index, test in enumerate(summaries)}
     shares, advice = advise(run, timeline)
+    trends, trends_left_out = cards_of(run, metrics)
     return {
         "run": _about(run, timeline),
         "statuses": STATUSES,
@@ -73,13 +77,23 @@ def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
         "findings": [
             {"kind": "error" if each.kind in ERRORS else each.kind}
             | {"title": one_line(each.title), "details": lines(each.details)}
-            for each in run.notes
+            for each in [*_leaks_of_fixtures(run), *run.notes]
         ],
-        "trends": [
-            trend | {"title": one_line(trend["title"]), "unit": one_line(trend["unit"])}
-            for trend in recent_trends(metrics, _TREND_LENGTH, _MOST_TRENDS)
-        ],
+        "trends": trends,
+        "trendsLeftOut": trends_left_out,
     }
+
+
+def _leaks_of_fixtures(run: Run) -> list[RunNote]:
+    found_after: dict[str, set[str]] = {}
+    for attempt in run.attempts:
+        for name, value in attempt.properties:
+            if name == LEAK and _OF_FIXTURE.match(value):
+                found_after.setdefault(value, set()).add(attempt.test)
+    return [
+        RunNote("leak", leak, counted(len(tests), "time") if len(tests) > 1 else "")
+        for leak, tests in found_after.items()
+    ]
 
 
 def _about(run: Run, timeline: Timeline) -> Json:
@@ -152,21 +166,22 @@ def _details(attempt: Attempt, texts: _Texts) -> Json | None:
         parts += [
             (title or "Output", text) for title, text in records.split_sections(attempt.output)
         ]
-    properties = [(name, value) for name, value in attempt.properties if name != NODE]
-    if not (message or parts or properties or attempt.cause):
+    if not (message or parts or attempt.properties or attempt.cause):
         return None
+    leaks = [value for name, value in attempt.properties if name == LEAK]
+    properties = [
+        f"{name}: {value}" for name, value in attempt.properties if name not in (NODE, LEAK)
+    ]
+    if properties and texts.is_full:
+        properties = [_NO_ROOM]
     rest = {
         "cause": attempt.cause,
         "message": texts.add(lines(message[:_SHORT_MESSAGE] if texts.is_full else message)),
         "sections": [[texts.add(one_line(name)), texts.add(lines(text))] for name, text in parts],
-        "leaks": [texts.add(one_line(value)) for name, value in properties if name == LEAK],
-        "properties": [
-            texts.add(one_line(f"{name}: {value}"))
-            for name, value in properties
-            if name != LEAK and not texts.is_full
-        ],
+        "leaks": [texts.add(one_line(each)) for each in leaks if not _OF_FIXTURE.match(each)],
+        "properties": [texts.add(one_line(each)) for each in properties],
     }
-    return {name: value for name, value in rest.items() if value}
+    return {name: value for name, value in rest.items() if value} or None
 
 
 def _node(name: str, usage: Sequence[UsagePeriod], timeline: Timeline) -> Json:

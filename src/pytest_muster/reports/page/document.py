@@ -19,7 +19,10 @@ from pytest_muster.util.files import atomic_write
 from pytest_muster.util.outputs import PAGE, write_output
 from pytest_muster.util.text import one_line
 
-_SCRIPTS = ("format", "model", "attempts", "summary", "timeline", "lists", "trends", "main")
+_SCRIPTS = (
+    "format", "model", "address", "search", "attempts", "dialog", "summary", "timeline", "lists",
+    "table", "trends", "theme", "main",
+)  # fmt: skip
 
 
 def write_page(run: Run, metrics: Sequence[Metric], path: Path) -> None:

@@ -1,25 +1,38 @@
 // All that is known of one test.
 
-const CAUSES = {
-  crash: "crashed",
-  timeout: "timed out",
-  "cuda-error": "CUDA error",
-  "out-of-memory": "ran out of memory",
-  "warm-children": "failed only with warm children",
-  contention: "ran out of memory beside other tests",
-  unmet: "needs more than the machine has",
-};
+const NO_OUTPUT = "Output is kept only for attempts that failed.";
+const TO_SEE_OUTPUT = " With -rP, pytest prints that of the tests that pass.";
+const ERROR_LINES = /^(E {3}.*(?:\nE(?: .*)?$)*)/m;
 
 /** This marks pytest's "E" lines. The block takes the focus, so that the keyboard can scroll it. */
 function textBlock(text) {
-  const pieces = text.split(/^(E {3}.*)$/m);
+  const pieces = text.split(ERROR_LINES);
   const marked = pieces.map((piece, place) => (place % 2 ? element("mark", piece) : piece));
   return Object.assign(element("pre", marked), { tabIndex: 0 });
+}
+
+/** A long traceback has its error at the end. This needs the blocks to be on the page. */
+function scrollToErrors(holder) {
+  for (const mark of holder.querySelectorAll("pre > mark:last-of-type")) {
+    const block = mark.parentElement;
+    block.scrollTop = mark.offsetTop - block.clientHeight / 3;
+  }
+}
+
+/** Subtests, other ranks and a teardown can each fail too. This gives a line for each of them. */
+function furtherFailures({ rest }) {
+  return rest.sections
+    .filter(([title]) => texts[title].startsWith("failure of "))
+    .map(([title, text]) => {
+      const error = texts[text].split(ERROR_LINES).at(-2)?.slice(1) ?? texts[text];
+      return [texts[title], error.trim().split("\n", 1)[0].slice(0, 300)];
+    });
 }
 
 function attemptView(attempt, place, all) {
   const { cause, message, sections, leaks, properties } = attempt.rest;
   const ran = attempt.start !== null;
+  const failed = isFailure(attempt.status);
   const figures = facts([
     ["Took", ran && duration(attempt.duration)],
     ["Set-up", attempt.setup > 0 && duration(attempt.setup)],
@@ -30,32 +43,35 @@ function attemptView(attempt, place, all) {
     ["RAM", attempt.memory && size(attempt.memory)],
     ["GPU memory", attempt.gpuMemory && size(attempt.gpuMemory)],
   ]);
-  const hasAccount = sections.some(([name, text]) => !name && text) && isFailure(attempt.status);
   const title = all.length > 1 && `Attempt ${place + 1} of ${all.length} `;
+  const part = (name, text) => [name && element("h4", name), textBlock(text)];
   const list = (name, places) =>
     places.length > 0 && part(name, places.map((p) => texts[p]).join("\n"));
-  const part = (name, text) => [name && element("h4", name), textBlock(text)];
+  const further = furtherFailures(attempt).map(([name, error]) =>
+    element("li", quiet(`${name}: `), error),
+  );
   return element(
     `div.attempt.${tone(attempt.status)}`,
-    element("h3", title, badge(attempt.status), cause && quiet(` ${CAUSES[cause] ?? cause}`)),
+    element("h3", title, badge(attempt.status), cause && quiet(` ${causeOf(attempt.rest)}`)),
+    message && element(failed ? "p.reason" : "p", texts[message]),
+    further.length > 0 && element("ul.further", further),
     element("dl.facts", figures),
-    !hasAccount && element("p", texts[message]),
     sections.map(([name, text]) => part(texts[name], texts[text])),
     list("Leaks", leaks),
     list("Properties", properties),
+    ran && !failed && element("p.quiet", NO_OUTPUT, attempt.status === "passed" && TO_SEE_OUTPUT),
   );
 }
 
+/** The first attempt comes first, so a last one that ended otherwise is announced above it. */
 function testView(test) {
-  const remark = test.remark && element("p", badge(test.status), " ", test.remark);
-  return element("div", remark, test.attempts.map(attemptView));
+  const [first, last] = [test.attempts[0], test.attempts.at(-1)];
+  const differs = first?.rest.message !== last?.rest.message;
+  const ending = differs && `Last attempt: ${texts[last.rest.message] || last.status}`;
+  const remark = test.remark ?? ending;
+  return element(
+    "div",
+    remark && element("p", badge(test.status), " ", remark),
+    test.attempts.map(attemptView),
+  );
 }
-
-function openTest(test) {
-  byId("tip").hidden = true;
-  byId("dialog-title").textContent = test.name;
-  byId("dialog-body").replaceChildren(testView(test));
-  byId("dialog").showModal();
-}
-
-const testLink = (test) => button("button.name", test.name, () => openTest(test));

@@ -15,6 +15,13 @@ function button(kind, label, onclick) {
   return Object.assign(element(kind, label), { type: "button", onclick });
 }
 
+/** Moves the focus to the first link or control in `holder`, or else to `holder` itself. */
+function focusWithin(holder) {
+  if (!holder) return;
+  const target = holder.querySelector("a, summary") ?? Object.assign(holder, { tabIndex: -1 });
+  target.focus();
+}
+
 const tone = (status) => status.replace(" ", "-");
 const badge = (status, label = status) => element(`span.badge.${tone(status)}`, label);
 const quiet = (text) => element("span.quiet", text);

@@ -1,49 +1,55 @@
 // The sections that list things. Each shows a few of its items at first, and more on request.
 
-const lists = [];
+const lists = new Map();
 
-/** `matches` says whether an item passes the filter, and `frame` gives what holds the views. */
-function addList({ id, title, items, matches, view, frame, atFirst = 20 }) {
-  if (!items.length) return null;
+/**
+ * `matches` says whether an item passes the filter, and `frame` gives what holds the views.
+ * A list with nothing to show is hidden, unless it has words `whenEmpty`.
+ */
+function addList({ id, title, items, matches, view, frame, atFirst = 20, whenEmpty, footnote }) {
+  if (!items.length) return;
   const number = element("span.quiet");
   const [outer, holder] = frame?.() ?? Array(2).fill(element("div"));
   outer.classList.add("entries");
-  const more = element("button.more");
-  const section = element("section", element("h2", `${title} `, number), outer, more);
-  const link = Object.assign(element("a", title), { href: `#${id}` });
+  holder.classList.add("items");
+  const [more, note] = [element("button.more"), element("p.quiet")];
+  const section = element("section", element("h2", `${title} `, number), outer, more, note);
+  const link = sectionLink(id, title);
   let shown = [];
   const extend = (by) => {
     const first = holder.childElementCount;
-    holder.append(...shown.slice(first, first + by).map((item) => view(item, shown.length)));
+    const views = shown.slice(first, first + by).map((item) => view(item, shown.length));
+    holder.append(...views);
+    views.forEach(scrollToErrors);
     const left = shown.length - holder.childElementCount;
     Object.assign(more, { hidden: !left, textContent: `Show more (${count(left)} left)` });
+    return views;
   };
-  const refresh = () => {
+  lists.set(id, () => {
     shown = items.filter(matches);
     const part = shown.length < items.length ? `${count(shown.length)} of ` : "";
     number.textContent = part + count(items.length);
-    section.hidden = link.hidden = !shown.length && id !== "tests";
+    section.hidden = link.hidden = !shown.length && !whenEmpty;
+    outer.hidden = !shown.length;
+    note.textContent = (shown.length ? footnote : whenEmpty) || "";
     holder.replaceChildren();
     extend(atFirst);
-  };
-  more.onclick = () => extend(5 * atFirst);
+  });
+  more.onclick = () => focusWithin(extend(5 * atFirst)[0]);
   section.id = id;
   byId("lists").append(section);
   byId("contents").append(link);
-  lists.push(refresh);
-  return refresh;
 }
 
 /** An entry's body is built when it is first opened. */
 function entry(status, name, message, body, open) {
-  const summary = element(
-    "summary",
-    badge(status),
-    element("span.name", name),
-    element("span.message", message),
-  );
+  const summary = element("summary", badge(status), name, element("span.message", message));
   const details = element("details.entry", summary);
-  const fill = () => details.open && details.childElementCount === 1 && details.append(body());
+  const fill = () => {
+    if (!details.open || details.childElementCount > 1) return;
+    details.append(body());
+    scrollToErrors(details);
+  };
   Object.assign(details, { open, ontoggle: fill });
   fill();
   return details;
@@ -51,11 +57,12 @@ function entry(status, name, message, body, open) {
 
 function testEntry(test, howMany) {
   const isOpen = howMany <= 3 && isFailure(test.status);
-  return entry(test.status, test.name, messageOf(test), () => testView(test), isOpen);
+  const last = test.attempts.at(-1);
+  const further = last ? furtherFailures(last) : [];
+  const hasMore = further.some(([, error]) => !messageOf(test).endsWith(error));
+  const message = [messageOf(test), hasMore && element("em", " (and other errors)")];
+  return entry(test.status, testLink(test), message, () => testView(test), isOpen);
 }
-
-/** A note belongs to no test and has no status, so only the search filters it. */
-const isFound = (text) => !filter.statuses.size && !filter.traits.size && hasWords(text);
 
 function addFindings(id, title, kind) {
   addList({
@@ -68,78 +75,31 @@ function addFindings(id, title, kind) {
   });
 }
 
+/** A fixture's leak names no test, since the one that used it is not to blame. */
 function addLeaks() {
   const ofTests = tests.flatMap((test) => test.leaks.map((title) => ({ title, test })));
   addList({
     id: "leaks",
     title: "Leaks",
-    items: [...ofTests, ...findings("leak")],
-    matches: ({ test, title }) => (test ? test.matches : isFound(title)),
-    view: ({ test, title }) => {
-      const rest =
-        test && title.startsWith(`${test.name} `) ? title.slice(test.name.length) : ` ${title}`;
-      return element("div.entry", test && testLink(test), rest);
+    items: [...findings("leak"), ...ofTests],
+    matches: ({ test, title }) =>
+      test ? test.matches : (filter.traits.has("leaking") ? hasWords : isFound)(title),
+    view: ({ test, title, details }) => {
+      if (!test) return element("div.entry", title, details && quiet(` · ${details}`));
+      const rest = title.startsWith(`${test.name} `) ? title.slice(test.name.length) : ` ${title}`;
+      return element("div.entry", testLink(test), rest);
     },
   });
 }
 
-function addTests() {
-  const rank = (test) => data.statuses.indexOf(test.status);
-  const figure = (title, key, show) => ({
-    title,
-    key,
-    kind: title === "Duration" ? "figure" : "figure.optional",
-    cell: (test) => (key(test) ? show(key(test)) : ""),
-    direction: -1,
-  });
-  const columns = [
-    {
-      title: "Verdict",
-      kind: "verdict",
-      key: rank,
-      cell: (test) => badge(test.status),
-      direction: 1,
-    },
-    { title: "Test", kind: "wide", key: (test) => test.name, cell: testLink, direction: 1 },
-    figure("Duration", (test) => test.duration, duration),
-    figure("Ranks", (test) => (test.ranks > 1 ? test.ranks : 0), String),
-    figure("RAM", (test) => test.memory, size),
-    figure("GPU memory", (test) => test.gpuMemory, size),
-  ].filter((column, place) => place < 3 || tests.some(column.key));
-  const items = [...tests];
-  const sortBy = (column) => {
-    const wasAscending = { ascending: true, descending: false }[column.header.ariaSort];
-    const direction = wasAscending === undefined ? column.direction : wasAscending ? -1 : 1;
-    const { key } = column;
-    items.sort((a, b) => direction * ((key(a) > key(b)) - (key(a) < key(b))));
-    for (const { header } of columns) header.ariaSort = null;
-    column.header.ariaSort = direction > 0 ? "ascending" : "descending";
-  };
-  for (const column of columns) {
-    const sort = () => (sortBy(column), refresh());
-    column.header = element(`th.${column.kind}`, button("button", column.title, sort));
-  }
-  sortBy(columns[2]);
-  const body = element("tbody");
-  const head = element(
-    "thead",
-    element(
-      "tr",
-      columns.map((column) => column.header),
-    ),
-  );
-  const refresh = addList({
-    id: "tests",
-    title: "Tests",
-    items,
-    matches: (test) => test.matches,
-    view: (test) =>
-      element(
-        "tr",
-        columns.map(({ kind, cell }) => element(`td.${kind}`, cell(test))),
-      ),
-    frame: () => [element("table", head, body), body],
-    atFirst: 50,
+/** The header shows these already, so they are listed only as the results of a search. */
+function addRunFacts() {
+  addList({
+    id: "about",
+    title: "About the run",
+    items: run.facts,
+    matches: (fact) => filter.words.length > 0 && isFound(fact.join("=")),
+    view: ([name, value]) => element("div.entry", quiet(`${name} `), value),
   });
 }
 
@@ -151,7 +111,7 @@ function addProblems() {
     matches: ({ title, details }) =>
       (filter.statuses.has("error") ? hasWords : isFound)(`${title} ${details}`),
     view: ({ title, details }, howMany) =>
-      entry("error", title, "", () => textBlock(details), howMany <= 3),
+      entry("error", element("span.name", title), "", () => textBlock(details), howMany <= 3),
   });
   const retried = (test) => test.attempts.length > 1 && test.status === "passed";
   for (const [id, title, belongs] of [

@@ -1,4 +1,4 @@
-// The run's tests and attempts, and which of them the search and the filters let through.
+// The run's tests and attempts.
 
 const data = JSON.parse(byId("data").textContent);
 const { run, texts } = data;
@@ -6,6 +6,7 @@ const isFailure = (status) => status === "failed" || status === "error";
 
 const tests = data.tests.name.map((name, place) => ({
   name,
+  place,
   status: data.statuses[data.tests.status[place]],
   attempts: [],
   leaks: [],
@@ -58,34 +59,14 @@ function messageOf(test) {
   return test.remark ?? texts[told?.rest.message ?? 0];
 }
 
-const TRAITS = {
-  "multi-rank": (test) => test.ranks > 1,
-  leaking: (test) => test.leaks.length > 0,
+const CAUSES = {
+  crash: "crashed",
+  timeout: "timed out",
+  "cuda-error": "CUDA error",
+  "out-of-memory": "ran out of memory",
+  "warm-children": "failed only with warm children",
+  contention: "ran out of memory beside other tests",
+  unmet: "needs more than the machine has",
 };
 
-/** A test must have one of the chosen statuses, each chosen trait, and each word. */
-const filter = { statuses: new Set(), traits: new Set(), words: [] };
-const isFiltered = () => filter.statuses.size + filter.traits.size + filter.words.length > 0;
-let foldedTexts;
-
-function hasWords(text) {
-  const folded = text.toLowerCase();
-  return filter.words.every((word) => folded.includes(word));
-}
-
-function applyFilter() {
-  if (filter.words.length) foldedTexts ??= texts.map((text) => text.toLowerCase());
-  const searches = filter.words.map((word) => {
-    const inText = foldedTexts.map((text) => text.includes(word));
-    const inAttempt = ({ rest }) =>
-      inText[rest.message] ||
-      rest.cause.includes(word) ||
-      rest.sections.some(([, text]) => inText[text]) ||
-      rest.leaks.some((text) => inText[text]) ||
-      rest.properties.some((text) => inText[text]);
-    return (test) => test.name.toLowerCase().includes(word) || test.attempts.some(inAttempt);
-  });
-  const checks = [...[...filter.traits].map((trait) => TRAITS[trait]), ...searches];
-  if (filter.statuses.size) checks.unshift((test) => filter.statuses.has(test.status));
-  for (const test of tests) test.matches = checks.every((check) => check(test));
-}
+const causeOf = ({ cause }) => CAUSES[cause] ?? cause;

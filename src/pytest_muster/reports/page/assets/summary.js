@@ -8,6 +8,8 @@ function verdict() {
   return ["failed", run.exitCode === 2 && run.state === "unfinished" ? "Interrupted" : "Failed"];
 }
 
+const pageTitle = () => `${verdict()[1]}: ${run.project} · muster`;
+
 function notice() {
   const undecided = data.tests.undecided.length;
   if (undecided) {
@@ -20,7 +22,6 @@ function notice() {
 function showHeader() {
   const [status, word] = verdict();
   const title = `${plural(tests.length, "test")} in ${duration(run.length)}`;
-  document.title = `${word}: ${run.project} · muster`;
   byId("verdict").append(badge(status, word));
   byId("title").append(`${run.project} `, quiet(title));
   byId("command").textContent = run.command;

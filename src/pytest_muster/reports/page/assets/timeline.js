@@ -332,6 +332,7 @@ function chartRow({ name, limit, points, isRam }) {
 function showTimeline() {
   byId("timeline").hidden = !(data.nodes.length && run.length > 0);
   if (byId("timeline").hidden) return;
+  byId("contents").append(sectionLink("timeline", "Timeline"));
   for (const [place, node] of data.nodes.entries()) {
     const title = element(
       "summary",
