@@ -68,7 +68,7 @@ def test_a_phone_in_the_dark_shows_charts_results_and_errors(each_browser, path)
     page = each_browser.open(path, width=360, height=640)
     page.find("#theme").click()
     assert page.texts(".node summary, .chart .label .quiet") == [
-        "east 1 lane", "3 GiB of 8 GiB", "1 GiB of 4 GiB",
+        "east 2 lanes", "3 GiB of 8 GiB", "1 GiB of 4 GiB",
         "west 1 lane", "7 GiB of 8 GiB", "1 GiB of 4 GiB",
     ]  # fmt: skip
     is_painted = "return [...document.querySelectorAll('.chart canvas')].map((canvas) =>"

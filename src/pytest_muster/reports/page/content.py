@@ -77,7 +77,7 @@ def content_of(run: Run, metrics: Sequence[Metric]) -> Json:
         "findings": [
             {"kind": "error" if each.kind in ERRORS else each.kind}
             | {"title": one_line(each.title), "details": lines(each.details)}
-            for each in [*_leaks_of_fixtures(run), *run.notes]
+            for each in [*run.notes, *_leaks_of_fixtures(run)]
         ],
         "trends": trends,
         "trendsLeftOut": trends_left_out,

@@ -24,12 +24,13 @@ function searchFor(word) {
   foldedTexts ??= texts.map((text) => text.toLowerCase());
   const has = (text) => text.toLowerCase().includes(word);
   const inText = foldedTexts.map((text) => text.includes(word));
-  const inLane = data.lanes.map((worker, lane) => has(`${worker} ${nodeOfLane[lane]}`));
+  const [inWorker, inNode] = [data.lanes.map(has), nodeOfLane.map(has)];
   const statuses = new Set(data.statuses.filter(has));
   const traits = Object.keys(TRAITS).filter(has);
   const inAttempt = ({ rest, lanes }) =>
     inText[rest.message] ||
-    lanes.some((lane) => inLane[lane]) ||
+    inWorker[lanes[0]] ||
+    lanes.some((lane) => inNode[lane]) ||
     (rest.cause && has(`${rest.cause} ${causeOf(rest)}`)) ||
     rest.sections.some(([title, text]) => inText[title] || inText[text]) ||
     rest.leaks.some((text) => inText[text]) ||
