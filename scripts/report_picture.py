@@ -1,6 +1,6 @@
 """Remakes docs/report.png: PYTHONPATH=tests python scripts/report_picture.py [FILE.html]
 
-It runs a copy of the example suite on the CPU, with one test added that has a real bug.
+It runs a copy of the example suite on the CPU, with some training and one real bug added.
 With a file's name, the page is kept there.
 """
 
@@ -14,10 +14,26 @@ from pathlib import Path
 from support.browser import chromium
 
 ROOT = Path(__file__).parents[1]
-FAILING_TEST = """\
+ADDED_TESTS = """\
 import pytest
 import torch
 import torch.distributed as dist
+
+
+@pytest.mark.parametrize("layers", [1, 2, 4])
+@pytest.mark.parametrize("width", [32, 64, 96, 128])
+def test_encoder(layers, width):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(width, 4, 2 * width, 0.0, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, layers)
+    optimizer, tokens, losses = torch.optim.Adam(model.parameters()), torch.randn(16, 32, width), []
+    for _ in range(60):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(tokens), tokens.flip(2))
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0]
 
 
 @pytest.mark.ranks(2)
@@ -31,9 +47,14 @@ MOST_HEIGHT = 1240
 
 def run_examples(folder):
     shutil.copytree(ROOT / "examples", folder, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    (folder / "test_loss.py").write_text(FAILING_TEST)
+    (folder / "test_training.py").write_text(ADDED_TESTS)
     command = [sys.executable, "-m", "pytest", "--muster-html=report.html"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": "--muster-share=off"}
+    environment = os.environ | {
+        "CUDA_VISIBLE_DEVICES": "",
+        # The project's own tests need many plugins, which the examples do not.
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTEST_ADDOPTS": "-p muster --muster-share=off",
+    }
     for _ in range(2):  # The second run has a history, as most runs do.
         ended = subprocess.run(command, cwd=folder, env=environment)
         assert ended.returncode == 1, "the added test should fail"

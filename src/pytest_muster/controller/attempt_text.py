@@ -52,7 +52,7 @@ def describe_failure(reports: Reports, test: RunningTest | None) -> tuple[str, s
 
 
 def _is_subtest(report: pytest.TestReport) -> bool:
-    return type(report) is not pytest.TestReport and report.when == "call"
+    return type(report) is not pytest.TestReport and bool(_name(report))
 
 
 def _name(subtest: pytest.TestReport) -> str:
