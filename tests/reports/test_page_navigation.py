@@ -12,6 +12,7 @@ from support.recording import EPOCH, GIB, made_up_run, ran
 pytestmark = pytest.mark.slow
 
 AWKWARD = "t.py::test[a&test=b #c+d%41 <img src=x> é]"
+PASTE = "arguments[0].value = arguments[1]; arguments[0].dispatchEvent(new Event('input'))"
 TRACEBACK = "    a line of source\n" * 200 + "E   ValueError: the cause\n\nt.py:9: ValueError"
 
 
@@ -104,7 +105,7 @@ def test_labels_are_searched(browser, path):
         ("gw1", ["t.py::slow"]), ("failed east", [AWKWARD]), ("multi-rank", ["t.py::gang"]),
         ("model=tiny", ["speed model=tiny"]), ("branch=nightly", ["branch nightly"]),
     ]:  # fmt: skip
-        page.press(Keys.ESCAPE, Keys.TAB, "/", words)
+        page.run(PASTE, page.find("#search"), words)
         assert page.texts("#tests a.name, .trend .name, #about .entry") == found, words
 
 
