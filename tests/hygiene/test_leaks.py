@@ -150,6 +150,12 @@ def test_what_ends_by_itself_or_is_known_is_no_leak(suite):
         @pytest.fixture
         def returned(): return open(__file__)
 
+        @pytest.fixture
+        def leaves_a_file():
+            yield
+            KEPT.append(open(__file__))
+
+        def test_excused_with_its_fixture(leaves_a_file): pass
         def test_slow_thread(): threading.Timer(0.1, print).start()
         def test_slow_process(): KEPT.append(subprocess.Popen(["sleep", "0.1"]))
         def test_file_in_another_threads_hands():
@@ -172,7 +178,7 @@ def test_what_ends_by_itself_or_is_known_is_no_leak(suite):
         library="from helpers import *\nlinger('of a library')\nFILE = open(__file__)",
     )
     result = suite.pytest("--muster-leaks=fail", "--strict-config")
-    assert (result.code, leaks(result), len(result.verdicts)) == (0, [], 12)
+    assert (result.code, leaks(result), len(result.verdicts)) == (0, [], 13)
 
 
 def test_a_mocked_list_of_threads_misleads_no_check(suite):

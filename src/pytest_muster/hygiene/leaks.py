@@ -155,7 +155,9 @@ class LeakWatch(Observer):
         name, module = definition.argname, getattr(definition.func, "__module__", None) or ""
         owner = self._fixtures[definition] = _Owner(f"the {definition.scope} fixture {name!r}")
         owner.is_ignored = module.startswith("pytest_muster.") or self._is_ignored(name)
-        # A function fixture is set up inside its test, and may use that test's cluster.
+        # A function fixture is part of its test, so what excuses the test excuses it too.
+        if definition.scope == "function" and self._running:
+            owner.is_ignored |= self._running[0].is_ignored
         owner.uses_ray = RAY in definition.argnames or any(each.uses_ray for each in self._running)
         with self._owned_by(owner):
             yield

@@ -284,7 +284,7 @@ class _Adviser:
         fact = "Slots stood idle although tests had yet to start."
         change = (
             "A group runs in one worker, so make groups smaller (`--muster-group`, `xdist_group`)."
-            " A gang or an exclusive test also waits until enough slots are free at once."
+            " A multi-rank or an exclusive test also waits until enough slots are free at once."
         )
         if not self._run.usage:
             fact += " The run has no readings to say why."
