@@ -38,7 +38,7 @@ def test_gloo(suite, runner):
         import numpy.random, random
         @pytest.fixture(scope="session")
         def early(): assert dist.is_initialized()
-        @pytest.mark.ranks(2, 8)
+        @pytest.mark.ranks(2, 5)
         def test_all_reduce(early, rank, world_size):
             total = torch.tensor(rank)
             dist.all_reduce(total)

@@ -85,8 +85,8 @@ class HostBudget:
         for gpu in host.gpus:
             held = sum(claim.holding(Resource("gpu-memory", gpu.uuid)) for claim in claims)
             usable = max((claim.budget.gpus.get(gpu.uuid, 0) for claim in claims), default=0)
-            most.append(max(gpu.free, min(usable, gpu.total)))
-            sizes.append(gpu_budget(min(gpu.free + held, most[-1])))
+            sizes.append(gpu_budget(max(gpu.free, min(gpu.free + held, usable, gpu.total))))
+            most.append(gpu.total if usable else gpu.free)
         alike = [claim for claim in claims if claim.budget.memory_group == own.memory_group]
         memory = own.memory
         if alike and not has_fixed_memory:
@@ -94,7 +94,7 @@ class HostBudget:
             usable = max(claim.budget.memory for claim in alike)
             memory = max(memory, min(memory + held, usable, host.memory))
         host = host._replace(capacity=host.capacity._replace(memory=memory))
-        # A test that has outgrown its lease must still count as company for one that then fails.
+        # Their tests may have outgrown their leases. So for a failure, all use of the card counts.
         self._transport.hosts[0] = host.with_gpu_memory(tuple(most)).with_gpu_memory(tuple(sizes))
 
     def new_sharing(self) -> Sharing:

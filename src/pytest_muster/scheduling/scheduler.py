@@ -23,6 +23,8 @@ from pytest_muster.scheduling.sharing import Sharing
 # Quick tests are given ahead of time, so that a gang never waits for the controller.
 _SECONDS_AHEAD = 0.1
 _MOST_AHEAD = 512
+# Left until last, tests with a lock would run one by one. Only the very largest tests go before.
+_SHARE_OF_A_LOCK = 0.99
 # Crashes often come in series, so a worker that replaces a crashed one collects few files. Each
 # later worker collects more.
 _FILES_AFTER_A_CRASH, _GROWTH, _MOST_FILES = 32, 8, 4096
@@ -114,8 +116,7 @@ class Scheduler:
             demand, tier = batch.tasks[0].demand, batch.tasks[0].tier
             queue = self._queue_for.get((tier, urgency, demand))
             if queue is None:
-                # A test takes all of a lock. Left until last, such tests would run one by one.
-                share = 1 if demand.locks else share_of_machine(demand, total)
+                share = max(share_of_machine(demand, total), _SHARE_OF_A_LOCK * bool(demand.locks))
                 order = len(self._queue_for)
                 stage = -1 if demand.is_urgent else int(demand.shape.retry)
                 priority = (stage, tier, -urgency, -share, -(demand.gpu_memory or 0), order)
