@@ -138,6 +138,7 @@ class Dispatcher:
         self._gangs_on: defaultdict[int, set[_Gang]] = defaultdict(set)  # by node
         self._startup_failures: Counter[int] = Counter()  # in a row, on each node
         self._most_shared_memory: Counter[int] = Counter()  # free, on each node
+        self._gpu_room: dict[str, Level] = {}  # as last read
         self._collisions: defaultdict[str, set[int]] = defaultdict(set)  # the tests, by file
         self._has_seen_signal = False
         self._next_tick = self._next_look = self._last_wanted = 0.0
@@ -377,6 +378,7 @@ class Dispatcher:
     def _attempt_began(self, gang: _Gang, test: RunningTest) -> None:
         test.worker, test.nodes, test.gpu_model = gang.name, gang.node_names, gang.gpu_model
         test.gpus, test.leased_gpus = gang.gpus, gang.shape.gpus
+        test.gpu_room_before = self._gpu_room
         for node in gang.occupied:
             test.shared |= len(self._gangs_on[node]) > 1
             if not gang.has_run_a_test:
@@ -388,6 +390,7 @@ class Dispatcher:
         test, results = event.test, self._results
         self._may_batch_reads |= not gang.shape.backend
         test.shared |= gang.had_company and any(s.done and s.done.repeats_error for s in test.ranks)
+        test.allow_for_quick_neighbours()
         if self.signals:
             _excuse_if_preempted(test, self.signals)
         # xdist could not send on a report that refers to one of our node stubs.
@@ -424,11 +427,9 @@ class Dispatcher:
 
     def _note_room(self, usage: messages.NodeUsage) -> None:
         """A neighbour may have freed its memory by the time that a failed test looks."""
-        room = dict(usage.room or {})
-        for gpu, used in zip(
-            self._transport.hosts[usage.node].gpus, usage.gpu_memory, strict=False
-        ):
-            room[gpu.uuid] = Level(gpu.total - used, gpu.total)
+        in_use = zip(self._transport.hosts[usage.node].gpus, usage.gpu_memory, strict=False)
+        on_gpus = {gpu.uuid: Level(gpu.total - used, gpu.total) for gpu, used in in_use}
+        room, self._gpu_room = {**(usage.room or {}), **on_gpus}, self._gpu_room | on_gpus
         most = self._most_shared_memory
         most[usage.node] = max(most[usage.node], room[SHM].free if SHM in room else 0)
         for gang in self._gangs_on[usage.node]:

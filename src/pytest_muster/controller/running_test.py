@@ -78,6 +78,7 @@ class RunningTest:
     interruption: Interruption | None = None
     shared: bool = False  # Other gangs were alive on its nodes meanwhile.
     least_room: dict[str, Level] = field(default_factory=dict)  # as far as it was seen
+    gpu_room_before: Room = field(default_factory=dict)  # at the last reading before it began
     most_shared_memory: int = 0  # free, on its node, at any time in the run
     was_debugged: bool = False  # The user has had a prompt in it.
     out_of_memory_kill: bool = False
@@ -127,6 +128,11 @@ class RunningTest:
     def note_room(self, room: Room) -> None:
         for name, level in room.items():
             self.least_room[name] = min(level, self.least_room.get(name, level))
+
+    def allow_for_quick_neighbours(self) -> None:
+        """An allocation fails at once, and a neighbour may be gone by the next reading."""
+        if self.shared and any(s.done and s.done.ran_out_of == GPU for s in self.ranks):
+            self.note_room(self.gpu_room_before)
 
     def add_sample(self, sample: Sampled) -> None:
         self.descendant_memory = max(self.descendant_memory, sample.descendant_memory)

@@ -14,7 +14,7 @@ from pytest_muster.controller.exits import worker_title
 from pytest_muster.controller.failures import Reports
 from pytest_muster.controller.gang_verdict import add_output_of_others, judge_gang
 from pytest_muster.controller.running_test import Interruption, RunningTest
-from pytest_muster.history.records import Attempt, Cause, Outcome
+from pytest_muster.history.records import Attempt, Cause, FixtureStep, Outcome
 from pytest_muster.machine.room import GPU, RAM
 from pytest_muster.util.clock import monotonic
 
@@ -122,7 +122,7 @@ def attempt_of(test_id: str, verdict: Verdict, test: RunningTest | None) -> Atte
     return attempt
 
 
-def _slowest_ranks_fixtures(test: RunningTest) -> tuple[records.FixtureStep, ...]:
+def _slowest_ranks_fixtures(test: RunningTest) -> tuple[FixtureStep, ...]:
     found = [state.done.fixtures for state in test.ranks if state.done and state.done.fixtures]
     return max(found, key=lambda steps: sum(step.seconds for step in steps)) if found else ()
 
