@@ -73,6 +73,8 @@ def test_the_command_reruns_just_that_test_from_a_shell(suite):
     """})  # fmt: skip
     result = suite.run("--size", "a b", "--muster-prefix=cpu", "--muster-shard", "1/1", ".")
     (command,) = re.findall(r"^rerun: (.*)", result.output, re.MULTILINE)
+    assert "--size '***'" in command  # It might be a secret, and the output is no terminal.
+    command = command.replace("***", "a b")
     assert "junit" not in command
     assert "shard" not in command
     suite.forget_notes()

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from pytest_muster.history.origin import is_in_ci
 from pytest_muster.processes import memo
 from pytest_muster.startup.preloading import flush
 
@@ -30,8 +31,7 @@ class Console:
     def __init__(self, keyboard: int) -> None:
         self.signals: list[int] = []  # `close` raises these again, with the terminal restored.
         self.has_had_input = False
-        is_in_ci = bool(os.environ.get("CI") or os.environ.get("BUILD_NUMBER"))
-        self.is_attended = os.isatty(keyboard) and not is_in_ci
+        self.is_attended = os.isatty(keyboard) and not is_in_ci()
         self.passes_keys = self.is_attended and os.isatty(1)  # Otherwise it passes whole lines.
         self._keyboard = keyboard
         self._screen = 1

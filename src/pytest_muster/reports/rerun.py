@@ -15,8 +15,9 @@ import pytest
 from pytest_muster import keys, options
 from pytest_muster.compat.pytest_collection import without_test_paths
 from pytest_muster.config.ids import bare_id
-from pytest_muster.history.arguments import without_secrets
+from pytest_muster.history.arguments import arguments_to_show, without_secrets
 from pytest_muster.history.location import arguments_to_repeat
+from pytest_muster.history.origin import is_in_ci
 from pytest_muster.util.files import PROJECT_FILES
 
 # These could leave the test out, or would replace the whole run's reports with those of one test.
@@ -43,6 +44,11 @@ class RerunCommands:
             self._program = [_python(), "-m", "pytest"] if is_module else [_program("pytest")]
             self._program += [] if is_standalone else ["--muster"]
         self._options = [without_secrets(word) for word in arguments_to_repeat(self._kept())]
+        # Any option of the suite's may hold a secret, and a log is read by more than its author.
+        if not os.isatty(1) or is_in_ci():
+            self._options = arguments_to_show(self._options)
+        if isinstance(seed := getattr(config.option, "randomly_seed", None), int):
+            self._options.append(f"--randomly-seed={seed}")
 
     def _kept(self) -> Iterator[str]:
         config = self._config
@@ -57,8 +63,6 @@ class RerunCommands:
                 yield word
         if options.is_set(config, "shard") and not any("--muster-shard" in w for w in given):
             yield "--muster-shard=1/1"
-        if isinstance(seed := getattr(config.option, "randomly_seed", None), int):
-            yield f"--randomly-seed={seed}"
 
     def _is_added_by_client(self, word: str) -> bool:
         return word == "-pmuster" and keys.IS_SERVED in self._config.stash
