@@ -76,7 +76,7 @@ def test_a_test_as_long_as_the_run_is_the_limit_whatever_others_waited_for():
 def test_a_long_test_that_started_late():
     use, seconds, text = limit_of([*in_turn(20, 1), *in_turn(20, 1, "gw1"), ran("long", 20, 60)])
     assert (use, seconds) == ("longest", 30)
-    assert "started 20.0 s after the first" in text
+    assert "had waited 20.0 s for its turn" in text
 
 
 def test_a_hang():

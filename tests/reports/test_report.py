@@ -23,7 +23,8 @@ def test_a_killed_run(suite):
         os.kill(os.getpid(), signal.SIGKILL)
     """
     start_recorder(suite.root / "h.db", script).communicate()
-    assert suite.muster("report", "--history=h.db", "--junitxml=r.xml").returncode == 0
+    written = suite.muster("report", "--history=h.db", "--junitxml=r.xml")
+    assert (written.returncode, written.stdout.splitlines()[0]) == (0, "wrote r.xml")
     assert children(suite.root / "r.xml") == [
         "done",
         "sleeper error",

@@ -59,6 +59,7 @@ def main(arguments: list[str]) -> int:
             for item in results
             if item["verdict"] in ("failed", "error") and not paths
         ]
+        lines += [f"wrote {path}" for path, _ in outputs if path]
         show([*lines, f"run {run.id} of {about['started']}, {about['state']}: {tally(counts)}"])
     return OK
 

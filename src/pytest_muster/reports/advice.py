@@ -199,7 +199,8 @@ class _Adviser:
         if collection >= workers:
             change = (
                 "`muster doctor` shows where collection time goes. Import heavy libraries inside"
-                " the tests that need them, or name fewer files."
+                " the tests that need them, or name fewer files. For reruns after an edit,"
+                " `muster test` keeps the libraries imported."
             )
         elif mode == "fork":
             change = "Look at what runs as a worker starts, such as joining a process group."
@@ -225,11 +226,11 @@ class _Adviser:
         if sum(bar.attempt.ranks for bar in segment.bars) < segment.slots:
             fact = "There were more slots than tests."
         if last.attempt.cause == "timeout":
-            change = "The last to end ran until its timeout. Mend it, or shorten that limit."
+            change = "The last test ran until its timeout. Mend it, or shorten that limit."
         elif late > length / 10 and any(
             bar.start < last.start and bar.end - bar.start < length / 2 for bar in segment.bars
         ):
-            fact += f" The last to end started {format_duration(late)} after the first."
+            fact += f" The test that ended last had waited {format_duration(late)} for its turn."
             change = (
                 "Long tests start first once the history knows them, so keep `.muster/` between"
                 " runs. A list or a group can also hold a test back."

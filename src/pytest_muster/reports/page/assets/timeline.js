@@ -313,7 +313,7 @@ function chartRow({ name, limit, points, isRam }) {
       pen.fillRect(left, y, length, 1.5);
     }
     pen.fillStyle = colours.quiet;
-    if (top !== limit) pen.fillText(size(top), 4, 8);
+    if (top !== limit) pen.fillText(`scale: 0 to ${size(top)}`, 4, 8);
   };
   const describe = (time, y, reach) => {
     const near = points.filter(([from, to]) => from - reach <= time && time <= to + reach);
