@@ -115,8 +115,8 @@ def test_a_process_left_behind_is_killed_and_fails_the_run():
 def test_the_command_prints_a_table_and_writes_json(tmp_path):
     path = tmp_path / "figures.json"
     finished = python("-m", "benchmarks", "import", "--rounds=1", f"--json={path}")
-    (figure,) = json.loads(path.read_text())["cases"]["import"]["figures"]
-    assert f"{figure['value']:.3f} ms" in finished.stdout
+    *_, figure = json.loads(path.read_text())["cases"]["import"]["figures"]
+    assert f"{figure['value']:.3f} x" in finished.stdout
     assert finished.returncode == (0 if figure["met"] else 1)
 
 

@@ -84,15 +84,11 @@ def test_a_failure_through_torchrun(muster_launch):
 
 
 @needs("torch")
-def test_torchrun_passes(suite, muster_launch):
-    suite.file("show.py", "import os; print(os.environ['RANK'], os.environ['TORCHELASTIC_RUN_ID'])")
+def test_torchrun_passes_with_its_store_on_loopback(suite, muster_launch):
+    show = "import os; print(os.environ['RANK'], os.environ['TORCHELASTIC_RUN_ID']); import train"
+    suite.file("show.py", show)
     assert muster_launch("--ranks=2", "--launcher=torchrun", "-m", "show")["codes"] == [0, 0]
-    assert muster_launch.log(1) == "1 none\n"
-
-
-@needs("torch")
-def test_torchruns_store_is_on_loopback(muster_launch):
-    assert muster_launch("--ranks=2", "--launcher=torchrun", "train.py")["codes"] == [0, 0]
+    assert "1 none\n" in muster_launch.log(1)
     assert "store at 127.0.0.1\n" in muster_launch.log(0)
 
 

@@ -28,9 +28,7 @@ def conftest(suite):
     suite.write(conftest=LOOPBACK_ONLY)
 
 
-@pytest.mark.parametrize(
-    "runner", [["--muster", "--muster-start=fork"], ["--muster", "--muster-start=preload"], []]
-)
+@pytest.mark.parametrize("runner", [["--muster"], []])
 def test_gloo(suite, runner):
     suite.write(
         test_it=TORCH

@@ -73,11 +73,13 @@ def test_colours_ctrl_z_and_ctrl_c_on_a_terminal(suite, served):
 
 def test_it_serves_two_at_once_and_outlives_them(suite, served):
     suite.write(test_it=WAITS)
+    served.command[-1] = "--muster-workers=2"  # The two runs share these.
     pid = served.warm_up("-kquick")
     slow = served.start("-kwaits")
     suite.wait_for("started")
     worker = psutil.Process(*suite.notes("worker")[0])
     assert served.run_warm("-kquick").code == 0
+    assert slow.poll() is None
     slow.kill()
     slow.wait()
     assert wait_until(lambda: not worker.is_running())
