@@ -8,6 +8,8 @@ import signal
 import sys
 import weakref
 from collections.abc import Callable
+from glob import glob
+from time import sleep
 from typing import Any
 
 from pytest_muster.machine import gpus
@@ -24,6 +26,8 @@ _OTHER_RUNTIMES = (
     ("Ray", "ray", "is_initialized"),
 )
 _TO_ANSWER = 60  # seconds
+
+_MOST_LOOKS, _BETWEEN_LOOKS = 40, 0.005
 
 
 def started() -> str | None:
@@ -100,3 +104,27 @@ def keep_operators_at_exit() -> None:
     unregister = getattr(sys.modules.get("torch.library"), "_del_library", None)
     for finalizer in list(vars(weakref.finalize)["_registry"].values()):
         finalizer.atexit &= finalizer.func is not unregister
+
+
+def let_process_groups_settle() -> None:
+    """Wait for torch's threads to drop the tensors of the last collective, before Python ends.
+
+    They need the GIL for that, and abort the process if it is too late to have it. In a new
+    interpreter, slow exit handlers that a fork skips usually give them the time.
+    """
+    for _ in range(_MOST_LOOKS):
+        if not _states_of_torch_threads():
+            return
+        sleep(_BETWEEN_LOOKS)  # This also lets go of the GIL.
+        if b"R" not in _states_of_torch_threads():
+            return
+
+
+def _states_of_torch_threads() -> set[bytes]:
+    states = set()
+    for file in glob("/proc/self/task/*/stat"):
+        with contextlib.suppress(OSError), open(file, "rb") as status:
+            name, _, rest = status.read().partition(b"(")[2].rpartition(b") ")
+            if name.startswith((b"pt_gloo", b"pt_nccl")):
+                states.add(rest[:1])
+    return states

@@ -86,6 +86,8 @@ def end_interpreter(preloader: Preloader, status: int) -> NoReturn:
     """Exit as usual, but skip the slow teardown of the preloaded libraries."""
     _run_exit_handlers(preloader)
     _flush_files(preloader)
+    if "torch.distributed" in sys.modules:
+        runtimes.let_process_groups_settle()
     cpython.skip_teardown(preloader.libraries)
     raise SystemExit(status)
 
