@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections.abc import Callable
+from operator import methodcaller
 from types import CodeType, FrameType
 from typing import Any
 
@@ -79,12 +81,12 @@ class Profilers:
         """Returns what has run since the last call, or None if some of it was not seen."""
         is_whole = sys.getprofile() is self._main and threading.getprofile() == self._begin_thread
         # A profiler lists only the calls that have returned, so the stacks are read first.
-        started, self._first = [*self._first, *_in_other_threads()], []
-        alive, threads = sys._current_frames(), list(self._of_threads)
+        first, self._first = self._first, []
+        started = [*first, *_in_other_threads()]
+        threads, alive = list(self._of_threads), sys._current_frames()
         for profiler in self._main, *(profiler for _, profiler in threads):
-            entries = profiler.getstats()
-            profiler.clear()
-            started += [entry.code for entry in entries]
+            started += _empty(profiler)
+        self._first += _in_other_threads()  # Their profilers have now forgotten these.
         for ended in (each for each in threads if each[0] not in alive):
             self._of_threads.remove(ended)
             ended[1].disable()  # This stops the main profiler too, as freeing it later would.
@@ -97,6 +99,22 @@ class Profilers:
             threading.setprofile(None)
         if id(sys.getprofile()) == id(self._main):
             self._main.disable()
+
+
+def _empty(profiler: Any) -> list[CodeType]:
+    """Any Python call would rearrange the profiler's tree as it is read, and hide entries.
+
+    So no collection may run finalizers meanwhile, and `map` makes both calls without giving
+    another thread a turn.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        entries, _ = map(methodcaller("__call__"), (profiler.getstats, profiler.clear))
+    finally:
+        if was_collecting:
+            gc.enable()
+    return [entry.code for entry in entries]
 
 
 def _in_other_threads() -> list[CodeType]:
