@@ -8,12 +8,12 @@ import signal
 import sys
 import weakref
 from collections.abc import Callable
-from glob import glob
 from time import sleep
 from typing import Any
 
 from pytest_muster.machine import gpus
 from pytest_muster.processes import tree
+from pytest_muster.util.clock import monotonic
 
 _GPU_RUNTIMES = (
     ("CUDA", "torch.cuda", "is_initialized"),
@@ -25,9 +25,9 @@ _OTHER_RUNTIMES = (
     ("a process group", "torch.distributed", "is_initialized"),
     ("Ray", "ray", "is_initialized"),
 )
+_GROUP_THREADS = ("pt_gloo", "pt_nccl")
 _TO_ANSWER = 60  # seconds
-
-_MOST_LOOKS, _BETWEEN_LOOKS = 40, 0.005
+_TO_SETTLE, _BETWEEN_LOOKS = 2.0, 0.001
 
 
 def started() -> str | None:
@@ -112,19 +112,12 @@ def let_process_groups_settle() -> None:
     They need the GIL for that, and abort the process if it is too late to have it. In a new
     interpreter, slow exit handlers that a fork skips usually give them the time.
     """
-    for _ in range(_MOST_LOOKS):
-        if not _states_of_torch_threads():
-            return
-        sleep(_BETWEEN_LOOKS)  # This also lets go of the GIL.
-        if b"R" not in _states_of_torch_threads():
-            return
-
-
-def _states_of_torch_threads() -> set[bytes]:
-    states = set()
-    for file in glob("/proc/self/task/*/stat"):
-        with contextlib.suppress(OSError), open(file, "rb") as status:
-            name, _, rest = status.read().partition(b"(")[2].rpartition(b") ")
-            if name.startswith((b"pt_gloo", b"pt_nccl")):
-                states.add(rest[:1])
-    return states
+    deadline, quiet_looks = monotonic() + _TO_SETTLE, 0
+    # A look lets go of the GIL, so a thread that waits for it does not pass for idle. A second
+    # look finds the thread that was next in line.
+    while quiet_looks < 2 and monotonic() < deadline:
+        if all(state == "S" for name, state in tree.threads() if name.startswith(_GROUP_THREADS)):
+            quiet_looks += 1
+        else:
+            quiet_looks = 0
+            sleep(_BETWEEN_LOOKS)

@@ -105,6 +105,19 @@ def _is_thread(task: int) -> bool:
     return False
 
 
+def threads() -> list[tuple[str, str]]:
+    """Returns the name and the state of each thread of this process."""
+    found = map(_name_and_state, Path(PROC).glob("self/task/*/stat"))
+    return list(filter(None, found))
+
+
+def _name_and_state(file: Path) -> tuple[str, str] | None:
+    with contextlib.suppress(OSError):
+        name, _, rest = os.fsdecode(file.read_bytes()).partition("(")[2].rpartition(") ")
+        return name, rest[:1]
+    return None
+
+
 def descendants(pid: int) -> list[int]:
     found = children(pid)
     for child in found:
