@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _socket
 import contextlib
-import hashlib
 import os
 import re
 import shutil
@@ -23,6 +22,7 @@ from pytest_muster.machine import limits
 from pytest_muster.processes import folders, python
 from pytest_muster.processes.channel import Channel, Socket
 from pytest_muster.processes.inheritance import inheritance
+from pytest_muster.util.digest import short_digest
 
 MOST_IN_A_TEST = 9  # eight ranks, and a manager
 _MOST_TEMPLATES = 12
@@ -147,7 +147,7 @@ def _digest(request: ChildRequest, usual: Sequence[Any]) -> str:
         request.is_adopted, request.group is None or os.getsid(0),
         inheritance(),
     ]  # fmt: skip
-    return hashlib.sha256(ascii(inherited).encode()).hexdigest()[:16]
+    return short_digest(inherited)
 
 
 # These are places among the arguments of `fork_exec`, which are the same in every version.

@@ -25,6 +25,8 @@ from pytest_muster.children.records import (
 from pytest_muster.children.starter import Starter
 from pytest_muster.processes import tree
 from pytest_muster.startup.environment import Changes
+from pytest_muster.util.liveness import is_alive
+from pytest_muster.util.text import file_of
 
 
 @dataclass
@@ -66,7 +68,7 @@ class ChildTracker:
         self._starter.is_enabled = test not in self._settings.cold_tests
         if self._has_started:
             self._starter.templates.begin_test()
-            self._alive = list(filter(_is_alive, self._alive))
+            self._alive = list(filter(is_alive, self._alive))
             self._report, self._seen = ChildReport(had_forks=bool(self._alive)), {}
         self._renew_fork_server()
 
@@ -93,7 +95,7 @@ class ChildTracker:
         concealment.conceal_templates()
         self._announce()
         is_peculiar = self._test in self._settings.peculiar_tests
-        starter.spawn_kind = item.nodeid if is_peculiar else item.nodeid.partition("::")[0]
+        starter.spawn_kind = item.nodeid if is_peculiar else file_of(item.nodeid)
         if self._fixture:
             starter.spawn_kind = f"{item.nodeid.partition('::')[0]}, {self._fixture}"
         starter.test_module = getattr(getattr(item, "module", None), "__name__", ""), str(item.path)
@@ -127,7 +129,7 @@ class ChildTracker:
             for module, reason in seen.stale.items():
                 lesson.imports[module] = seen.variables.get(module, {})
                 lesson.note_stale(module, reason)
-            alive = list(filter(_is_alive, seen.unused))
+            alive = list(filter(is_alive, seen.unused))
             self._alive += alive
             lesson.note_use(seen.used, +1)
             # A library that a child has not imported may yet have changed what it did.
@@ -178,9 +180,3 @@ class ChildTracker:
                 seen.stale[subject] = detail
             case "unsafe":
                 lesson.leave_out(subject, detail)
-
-
-def _is_alive(pid: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return not file.read().rpartition(b") ")[2].startswith(b"Z")
-    return False

@@ -6,13 +6,15 @@ import itertools
 import re
 from collections.abc import Collection, Mapping
 
+from pytest_muster.history.location import is_secret_name
 from pytest_muster.protocol.spec import StartRecipe
 from pytest_muster.startup import withheld
 from pytest_muster.startup.imports import Import
 from pytest_muster.startup.preloading import ImportList
 
-_NAME = re.compile(
-    r"(TOKENS?|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|PRIVATE|SECRET)KEY"
+# These are often harmless. They count only here, where the user can overrule a wrong guess.
+_DOUBTFUL_NAME = re.compile(
+    r"(TOKENS|SECRETS|PASSWORDS|CREDENTIALS?"
     r"|(?<![A-Z])(KEYS?|PASS|PAT|AUTH|AUTHORIZATION|CREDS|DSN|JWT|COOKIES?|WEBHOOK|BEARER)|_PWD"
     r"|CONNECTION_STRING)(?![A-Z])",
     re.IGNORECASE,
@@ -28,7 +30,8 @@ _SHORTEST_COPY = 8  # A shorter value turns up inside others by chance.
 
 def _looks_secret(name: str, value: str) -> bool:
     is_setting = value.lower() in _SWITCHES or (value.isdigit() and name.upper().endswith("TOKENS"))
-    return not is_setting and bool(_NAME.search(name) or _VALUE.search(value))
+    is_suspect = is_secret_name(name) or _DOUBTFUL_NAME.search(name) or _VALUE.search(value)
+    return bool(is_suspect) and not is_setting
 
 
 class Secrets:

@@ -36,6 +36,7 @@ from pytest_muster.protocol.spec import Invocation
 from pytest_muster.selection.plugin import files_of
 from pytest_muster.startup.preloading import ImportList
 from pytest_muster.util.clock import monotonic
+from pytest_muster.util.text import file_of
 
 _POLL = 0.05
 _LONGEST_SILENCE = 60.0  # A node sends its usage every second.
@@ -279,7 +280,7 @@ def _for_nodes(config: Any, tree: Path, invocation: Invocation) -> tuple[Path, I
     if not folder.is_relative_to(tree):
         arguments = [
             os.path.abspath(folder / word)
-            if word in config.args and (folder / word.partition("::")[0]).exists()
+            if word in config.args and (folder / file_of(word)).exists()
             else word
             for word in arguments
         ]

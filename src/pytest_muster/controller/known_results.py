@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import re
 from collections.abc import Callable
 
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import Attempt
+from pytest_muster.util.digest import short_digest
 
 
 class KnownResults:
@@ -34,7 +34,7 @@ class KnownResults:
 
     @functools.cached_property
     def _code(self) -> str:
-        return _digest(self._circumstances())
+        return short_digest(self._circumstances())
 
     @functools.cached_property
     def _stored(self) -> dict[str, str]:
@@ -50,8 +50,4 @@ def without_figures(message: str) -> str:
 
 
 def _finding(attempt: Attempt) -> str:
-    return _digest([attempt.outcome, without_figures(attempt.message)])
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+    return short_digest([attempt.outcome, without_figures(attempt.message)])

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from pytest_muster.history.recorder import History
+from pytest_muster.util.text import file_of
 
 _COUNTS, _COLLISIONS = "processes of tests", "met a busy port"  # keys in the history
 _RUNS = 3
@@ -26,7 +27,7 @@ class OwnProcesses:
         self._earlier = _counts(history)  # newest first
         self._counts: dict[str, int] = {}
         self.collided = set(_recent_collisions(history))
-        in_file = Counter(test.partition("::")[0] for test in self.collided)
+        in_file = Counter(file_of(test) for test in self.collided)
         self.locked_files = {f for f, n in in_file.items() if n >= COLLISIONS_TO_LOCK_A_FILE}
 
     def count(self, test: str) -> int:

@@ -26,6 +26,7 @@ from pytest_muster.node.host import Host, unusable_gpu
 from pytest_muster.scheduling.model import StartGang, Task
 from pytest_muster.startup.inert_files import MANY_FILES
 from pytest_muster.startup.rules import missing_framework
+from pytest_muster.util.text import file_of
 
 _NO_PROFILE = Profile(0.0, 0.0, None, None)
 _UNKNOWN = Learned()
@@ -198,7 +199,7 @@ class Plan:
             tier = min(self.items[test].stash.get(TIER, 0) for test in group) if has_tiers else 0
             for test, demand in zip(group, demands, strict=True):
                 item, request = self.items[test], self.requests[test]
-                file = self.ids[test].partition("::")[0]
+                file = file_of(self.ids[test])
                 self._paths[file].add(str(item.path))
                 if request.backend:
                     self._files_with_ranks.add(file)
@@ -259,7 +260,7 @@ class Plan:
             # Ranks that muster starts are counted already, and have a port of their own.
             ranks = 1 if request.backend else self._base_classes.ranks_of(item).size
             locks = [] if request.backend else [f"port {port}" for port in self._ports.of(item)]
-            if name.partition("::")[0] in earlier.locked_files:
+            if file_of(name) in earlier.locked_files:
                 locks.append(PORT_LOCK)
             if ranks > 1 or locks or name in earlier.collided:
                 learned[test] = learned.get(test, _UNKNOWN)._replace(

@@ -204,8 +204,7 @@ class Results:
     ) -> Task | None:
         """Take an attempt that checks a failure with warm children, and act on what it shows."""
         number, failure = test.number, self._earlier[test.number][-1]
-        attempt = attempt_of(self.plan.ids[number], verdict, test)
-        attempt.children = self.children.account_for(test)
+        attempt = self._attempt_to_record(number, verdict, test)
         match self.children.check(failure.attempt, attempt, verdict, test):
             case None:
                 return self._task_for_check(number) if may_retry else None
@@ -312,10 +311,16 @@ class Results:
             is_void |= bool(_FIRST_IMPORT.search(failure.longreprtext))
         return is_void and not test.was_cut_short
 
-    def _settle(self, number: int, verdict: Verdict, test: RunningTest | None = None) -> Attempt:
-        _excuse_if_unstable(self.plan.items[number], verdict.reports)
+    def _attempt_to_record(
+        self, number: int, verdict: Verdict, test: RunningTest | None
+    ) -> Attempt:
         attempt = attempt_of(self.plan.ids[number], verdict, test)
         attempt.children = self.children.account_for(test) if test else None
+        return attempt
+
+    def _settle(self, number: int, verdict: Verdict, test: RunningTest | None = None) -> Attempt:
+        _excuse_if_unstable(self.plan.items[number], verdict.reports)
+        attempt = self._attempt_to_record(number, verdict, test)
         earlier = self._earlier.get(number, [])
         has_failed = attempt.outcome in FAILURES
         if (

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from pytest_muster.history.recorder import History
 from pytest_muster.history.records import Attempt, Profile
+from pytest_muster.util.text import file_of
 
 _KEY = "slow teardowns"
 _SLOW = 0.05
@@ -28,7 +29,7 @@ class SlowTeardowns:
         changed = {
             test: replace(profile, setup_duration=seconds)
             for test, profile in (profiles.items() if self._known else ())
-            if (seconds := self._known.get(_file_of(test), 0.0)) > profile.setup_duration
+            if (seconds := self._known.get(file_of(test), 0.0)) > profile.setup_duration
         }
         return {**profiles, **changed} if changed else profiles
 
@@ -36,7 +37,7 @@ class SlowTeardowns:
         shared = (
             step for step in attempt.fixtures if step.is_teardown and step.scope in _OF_A_FILE
         )
-        file = _file_of(attempt.test)
+        file = file_of(attempt.test)
         self._seen[file] = max(self._seen.get(file, 0.0), sum(step.seconds for step in shared))
 
     def remember(self) -> None:
@@ -44,7 +45,3 @@ class SlowTeardowns:
         slow = {file: seconds for file, seconds in latest.items() if seconds > _SLOW}
         if slow != self._known:
             self._history.remember(_KEY, slow)
-
-
-def _file_of(test: str) -> str:
-    return test.partition("::")[0]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 
 from pytest_muster.history.location import is_secret_name, without_passwords
+from pytest_muster.util.text import file_of
 
 # No name tells that a value is secret, so values are shown only for options known to be harmless.
 _HARMLESS = re.compile(
@@ -45,7 +46,7 @@ def arguments_to_show(arguments: Iterable[object]) -> list[str]:
             hidden = _value_to_show(name, value) if value else value
             shown.append(argument if hidden == value else start + hidden)
             option = "" if value or _SWITCH.fullmatch(word) else name
-        elif not option or os.path.exists(word.partition("::")[0]):
+        elif not option or os.path.exists(file_of(word)):
             # An unknown option may be a switch, and then a test's path follows it.
             shown.append(argument)
             option = ""

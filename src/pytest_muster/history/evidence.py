@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_muster.history.origin import files_not_as_committed
 from pytest_muster.history.records import Run
+from pytest_muster.util.digest import short_digest
 from pytest_muster.util.files import MIB
 
 _CODE = (
@@ -67,10 +68,6 @@ def _digest_of_start(file: str, size: int) -> str:
         return hashlib.sha256(stream.read(size)).hexdigest()[:16]
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
-
-
 def gather(root: Path, options: Mapping[str, object], ignored: Collection[str]) -> dict[str, Any]:
     """Describe the code and the options. The files in `ignored` are compared in another way."""
     reader, root = _Reader(), Path(os.path.realpath(root))
@@ -91,9 +88,9 @@ def gather(root: Path, options: Mapping[str, object], ignored: Collection[str]) 
     states = [(os.path.relpath(file, root), reader.state(file)) for file in sorted(code)]
     data = sorted(file for file in loose - code if os.path.splitext(file)[1])[:_MOST_DATA_FILES]
     return {
-        "code": _digest(states),
-        "packages": _digest([sys.version, _installed()]),
-        "options": _digest(sorted(options.items())),
+        "code": short_digest(states),
+        "packages": short_digest([sys.version, _installed()]),
+        "options": short_digest(sorted(options.items())),
         "data": {os.path.relpath(file, root): reader.state(file) for file in data},
     }
 

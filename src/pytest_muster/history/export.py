@@ -14,6 +14,7 @@ from pathlib import PurePath
 from pytest_muster.history.records import CASE, Run
 from pytest_muster.history.store import profiles, runs
 from pytest_muster.history.store.database import Database
+from pytest_muster.util.text import file_of
 
 # A case that uses no GPU memory could run any number of tests at once, and gets this factor.
 LARGEST_FACTOR = 64
@@ -57,7 +58,7 @@ def _case_name(run: Run) -> str:
     settings = run.settings
     if name := settings.properties.get(CASE):
         return name
-    files = {PurePath(settings.root, file) for file in {t.partition("::")[0] for t in run.tests}}
+    files = {PurePath(settings.root, file) for file in {file_of(t) for t in run.tests}}
     places = {str(place) for file in files for place in (file, *file.parents)}
     paths = [
         shlex.quote(argument) if " " in argument else argument
@@ -68,7 +69,7 @@ def _case_name(run: Run) -> str:
 
 
 def _place(argument: str, directory: str) -> str:
-    return os.path.normpath(os.path.join(directory, argument.partition("::")[0]))
+    return os.path.normpath(os.path.join(directory, file_of(argument)))
 
 
 def spreadsheet_text(cell: str) -> str:

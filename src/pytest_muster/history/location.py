@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_muster.util.text import file_of
+
 DEFAULT = Path(".muster/history.sqlite3")
 
 # This is stricter than libpq. If a password has a bare @ or /, libpq takes the rest of it for
@@ -83,7 +85,8 @@ def make_folder_for(path: Path) -> None:
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(re.match(f"(?i){_SECRET_NAME}(?![a-z])", name))
+    """These names are secret everywhere. A caller that can afford mistakes adds its own."""
+    return bool(re.search(f"(?i){_SECRET_NAME}(?![a-z])", name))
 
 
 def without_passwords(text: str) -> str:
@@ -99,7 +102,7 @@ def arguments_to_repeat(arguments: Iterable[object]) -> list[str]:
     shown, previous = [], ""
     for argument in map(str, arguments):
         # A flag such as --use-token has no value, so an option or a test's path follows it.
-        is_value = not (argument.startswith("-") or os.path.exists(argument.partition("::")[0]))
+        is_value = not (argument.startswith("-") or os.path.exists(file_of(argument)))
         if is_value and re.fullmatch(f"(?i)--{_SECRET_NAME}", previous):
             shown.append("***")
         else:

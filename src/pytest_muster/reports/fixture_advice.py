@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pytest_muster.history.records import FixtureStep, Run
 from pytest_muster.reports.breakdown import parts_of
-from pytest_muster.util.text import format_duration, one_line
+from pytest_muster.util.text import file_of, format_duration, one_line
 
 _FIXTURES_NAMED = 3
 _WORTH_NAMING = 0.1  # as a share of the slowest one's time
@@ -70,7 +70,7 @@ def _change(cost: _Cost, slots: int) -> str:
     if cost.scope in ("session", "package") or len(cost.places) <= 1:
         return f"{change} Each worker that uses it pays for that, so more slots will not help."
     change += " If its files or classes can share it, give it a wider scope."
-    files = {place.partition("::")[0] for place in cost.places}
+    files = {file_of(place) for place in cost.places}
     # With fewer files than slots, groups would only turn this time into idle slots.
     if cost.count > len(cost.places) and len(files) >= slots:
         change += " `--muster-group=file` keeps several workers from building it for one file."

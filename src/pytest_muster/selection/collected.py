@@ -17,6 +17,7 @@ import pytest
 
 from pytest_muster.config.ids import bare_id, prefix
 from pytest_muster.selection.entries import Arguments, Entry
+from pytest_muster.util.text import file_of
 
 # Suggestions take a few milliseconds each, and a list that is far out of date needs thousands.
 _MOST_SHOWN = 50
@@ -156,7 +157,7 @@ class Collected:
 
     @cached_property
     def _files_and_folders(self) -> set[str]:
-        return _with_parents({test.partition("::")[0] for test in self.ids}, "/")
+        return _with_parents({file_of(test) for test in self.ids}, "/")
 
     @cached_property
     def _path_names(self) -> Names:
@@ -183,11 +184,11 @@ class CollectedPaths:
         self._searched: dict[str, bool] = {}
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        (self._visited if report.passed else self._unreadable).add(_path(report.nodeid))
+        (self._visited if report.passed else self._unreadable).add(file_of(report.nodeid))
 
     def saw_all_of(self, name: str) -> bool:
         """Whether the run collected every test of the file or directory that holds `name`."""
-        path = _path(name)
+        path = file_of(name)
         if path not in self._visited or self._is_unreadable(path) or self._last_failed_only:
             return False
         if path.endswith(".py"):
@@ -195,18 +196,18 @@ class CollectedPaths:
         return self._is_searched(path) and not self._ignores
 
     def is_absent(self, name: str) -> bool:
-        path = _path(name)
+        path = file_of(name)
         if path not in self._absent:
             self._absent[path] = path not in self._visited and not os.path.exists(self._root / path)
         return self._absent[path]
 
     def is_deleted(self, name: str) -> bool:
         """Whether the path is missing from a place where the run would have found it."""
-        return self.is_absent(name) and self._is_searched(_path(name))
+        return self.is_absent(name) and self._is_searched(file_of(name))
 
     def explains_absence(self, name: str) -> bool:
         """Whether the arguments, or a module's own skip or error, explain a missing test."""
-        path = _path(name)
+        path = file_of(name)
         if self.is_absent(name) or self.saw_all_of(name):
             return False
         has_paths = self._config.args_source == pytest.Config.ArgsSource.ARGS
@@ -233,7 +234,7 @@ class CollectedPaths:
 
     @cached_property
     def _partly_named(self) -> set[Path]:
-        return {self._absolute(_path(name)) for name in self._config.args if "::" in name}
+        return {self._absolute(file_of(name)) for name in self._config.args if "::" in name}
 
     def _absolute(self, path: str) -> Path:
         return Path(os.path.abspath(self._config.invocation_params.dir / path))
@@ -245,10 +246,6 @@ class CollectedPaths:
     @cached_property
     def _ignores(self) -> bool:
         return bool(self._config.getoption("ignore") or self._config.getoption("ignore_glob"))
-
-
-def _path(name: str) -> str:
-    return name.partition("::")[0]
 
 
 class Names:

@@ -31,6 +31,7 @@ from pytest_muster.selection.entries import (
 )
 from pytest_muster.selection.platforms import Platform
 from pytest_muster.util.files import FileError, key_lines, parse_json_object, read_text
+from pytest_muster.util.text import file_of
 
 _SYSTEMS = {"linux": "linux", "mac": "darwin", "macos": "darwin", "win": "win", "windows": "win"}
 _MODES = ("rocm", "xpu", "asan", "dynamo", "dynamo_wrapped", "inductor", "slow")
@@ -175,7 +176,7 @@ class _MethodIndex:
     def file_of_class(self, entry: Entry) -> str | None:
         """A file that defines exactly the class that the entry names."""
         methods = self._by_class.get(_method_and_class(entry)[1])
-        return self._ids[next(iter(methods.values()))].partition("::")[0] if methods else None
+        return file_of(self._ids[next(iter(methods.values()))]) if methods else None
 
     def nearest(self, entry: Entry) -> list[str]:
         method, owner = _method_and_class(entry)

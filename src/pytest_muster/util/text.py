@@ -1,4 +1,4 @@
-"""Formats counts, lists and times for messages, and makes any text safe to show."""
+"""Formats counts, lists and times for messages, reads test ids, and makes text safe to show."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ def counted(number: int, noun: str) -> str:
 def first_few(names: Iterable[str]) -> str:
     first = list(itertools.islice(names, _NAMES_SHOWN + 1))
     return ", ".join([*first[:-1], "..."] if len(first) > _NAMES_SHOWN else first)
+
+
+def file_of(test: str) -> str:
+    """Return the path with which a test's id, or an argument that names tests, begins."""
+    return test.partition("::")[0]
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -25,6 +25,7 @@ from pytest_muster.tools.ci.cases import Case, read_cases
 from pytest_muster.tools.ci.factors import ParallelFactors
 from pytest_muster.tools.ci.idle_options import refuse_idle
 from pytest_muster.tools.ci.plugin import CaseSettings
+from pytest_muster.util.text import file_of
 
 RETRIES = 1
 TIMEOUT = 2400
@@ -111,7 +112,7 @@ def _other_name(case: Case) -> str:
     if case.entry:
         return case.entry.name
     words = shlex.split(case.name)
-    return shlex.join(word for word in words if os.path.exists(word.partition("::")[0])) or "."
+    return shlex.join(word for word in words if os.path.exists(file_of(word))) or "."
 
 
 def _override() -> int | None:

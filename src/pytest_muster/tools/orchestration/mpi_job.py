@@ -16,8 +16,6 @@ from time import sleep
 from types import ModuleType
 from typing import Any
 
-import psutil
-
 from pytest_muster.frameworks import threads
 from pytest_muster.frameworks.backends.mpi import (
     job_environment,
@@ -29,6 +27,7 @@ from pytest_muster.processes.service import Service
 from pytest_muster.tools.orchestration import mpi_worker
 from pytest_muster.tools.orchestration.mpi_worker import Locations, PoolSettings, TaskOutcome
 from pytest_muster.util.clock import monotonic
+from pytest_muster.util.liveness import is_alive
 
 _WATCH_MILLISECONDS = 100
 _OUTPUT_SECONDS = 0.3
@@ -84,7 +83,7 @@ class MpiJob:
 
     def check(self) -> BrokenExecutor | None:
         """Return `error`, after waiting for it if a worker has only just died."""
-        if not all(map(_is_alive, self._pids)):
+        if not all(map(is_alive, self._pids)):
             self._listener.join()
         return self.error
 
@@ -98,7 +97,7 @@ class MpiJob:
                     with contextlib.suppress(OSError):
                         worker.send(None)
                 deadline = monotonic() + _EXIT_SECONDS  # Workers may have exit handlers.
-                while any(map(_is_alive, self._pids)) and monotonic() < deadline:
+                while any(map(is_alive, self._pids)) and monotonic() < deadline:
                     sleep(0.01)
         finally:
             self.service.kill()
@@ -133,7 +132,7 @@ class MpiJob:
                     # A death comes first, since the others' outcomes may be only its echoes.
                     dead = [rank for rank, flags in events.items() if flags & select.POLLHUP]
                     if not events:  # A worker's fork may keep its connection open.
-                        dead = [rank for rank, pid in enumerate(self._pids) if not _is_alive(pid)]
+                        dead = [rank for rank, pid in enumerate(self._pids) if not is_alive(pid)]
                     for rank in () if dead else events:
                         self._complete(self._workers[rank])
         finally:
@@ -180,13 +179,6 @@ class MpiJob:
             self._waiting.clear()
         for future in futures:
             future.set_exception(error)
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def _environment(size: int) -> dict[str, str]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_muster.util.files import PROJECT_FILES
+from pytest_muster.util.text import file_of
 
 _IGNORED_FOLDER = re.compile(r"\..*|__pycache__|node_modules|site-packages|htmlcov|.*\.egg-info")
 _MARKS_OF_IGNORED = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
@@ -26,7 +27,7 @@ def roots_for(arguments: Sequence[str]) -> list[Path]:
     """Returns the project around the current folder, and those of tests that lie outside it."""
     roots = [_project_of(Path.cwd())]
     for word in arguments:
-        path = Path(os.path.abspath(word.partition("::")[0]))
+        path = Path(os.path.abspath(file_of(word)))
         is_test = os.path.isdir(path) or (path.suffix == ".py" and os.path.exists(path))
         if is_test and not any(map(path.is_relative_to, roots)):
             roots.append(_project_of(path if path.is_dir() else path.parent))
