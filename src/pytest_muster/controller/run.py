@@ -2,12 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
-import threading
-from collections.abc import Iterator
-from types import FrameType
-
 import pytest
 
 from pytest_muster.compat.pytest_collection import forget_new_failures
@@ -15,6 +9,7 @@ from pytest_muster.config.ids import bare_id
 from pytest_muster.controller.dispatcher import Dispatcher
 from pytest_muster.controller.in_process import InProcess
 from pytest_muster.controller.results import Results
+from pytest_muster.controller.signals import EndingSignals
 from pytest_muster.protocol.messages import StopRun
 
 _CANNOT_LOAD_TWICE = (
@@ -37,6 +32,8 @@ class TestLoop:
         self._session = session
         self._dispatcher = dispatcher
         self._results = results
+        self._signals = EndingSignals(dispatcher.signals)
+        session.config.add_cleanup(self._signals.release)
 
     def run(self, reason_against_workers: str | None) -> None:
         """Run every test that has no verdict, and then raise what pytest's own loop would."""
@@ -48,6 +45,7 @@ class TestLoop:
             if reason and results.awaited:
                 self._run_here(reason)
         finally:
+            self._signals.hold_for_reports()
             results.terminal.clear()
             results.history.flush(results.cut_short)
         if results.cancelled:
@@ -82,10 +80,10 @@ class TestLoop:
     def _run_in_workers(self) -> str | None:
         """Returns why the remaining tests have to run in this process, if they have."""
         dispatcher, session = self._dispatcher, self._session
-        with _noting_signals(dispatcher.signals):
-            if not (session.shouldfail or session.shouldstop):
-                dispatcher.submit(self._results.first_tasks())
-            dispatcher.run()
+        self._signals.catch()
+        if not (session.shouldfail or session.shouldstop):
+            dispatcher.submit(self._results.first_tasks())
+        dispatcher.run()
         if dispatcher.stop_request:
             return None
         if dispatcher.cannot_start is None:
@@ -99,6 +97,7 @@ class TestLoop:
 
     def _run_here(self, reason: str) -> None:
         self.ran_here = True
+        self._signals.release()  # Only the usual handlers can interrupt a test in this process.
         self._results.terminal.say(f"tests run in this process, one by one, because {reason}")
         try:
             InProcess(self._session, self._results, self._dispatcher.budget).run()
@@ -106,18 +105,3 @@ class TestLoop:
             self._dispatcher.stop_request = StopRun("exit", stop.msg, stop.returncode)
         except KeyboardInterrupt:
             self._dispatcher.stop_request = StopRun("interrupt", "the run was interrupted")
-
-
-@contextlib.contextmanager
-def _noting_signals(names: list[str]) -> Iterator[None]:
-    def note(number: int, frame: FrameType | None) -> None:
-        names.append(signal.Signals(number).name)
-
-    with contextlib.ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-                earlier = signal.getsignal(number)
-                is_under_nohup = number == signal.SIGHUP and earlier == signal.SIG_IGN
-                if earlier is not None and not is_under_nohup:
-                    undo.callback(signal.signal, number, signal.signal(number, note))
-        yield
