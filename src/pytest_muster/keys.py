@@ -14,6 +14,8 @@ import pytest
 ORDER_IS_FIXED = pytest.StashKey[bool]()
 # On the config: the properties that the JUnit report's test suite gets.
 SUITE_PROPERTIES = pytest.StashKey[dict[str, str]]()
+# On the config of a case of `muster run`: the arguments as a user would have typed them.
+TYPED_ARGUMENTS = pytest.StashKey[list[str]]()
 # On an item that got its size after collection: the id that it had, and the other sizes' ids.
 SIZED_LATE = pytest.StashKey[tuple[str, list[str]]]()
 # On an item whose failure must not fail the run: the reason, and the line that says so.

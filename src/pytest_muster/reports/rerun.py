@@ -52,7 +52,8 @@ class RerunCommands:
 
     def _kept(self) -> Iterator[str]:
         config = self._config
-        given = without_test_paths(config, [*map(str, config.invocation_params.args)])
+        typed = config.stash.get(keys.TYPED_ARGUMENTS, config.invocation_params.args)
+        given = without_test_paths(config, [*map(str, typed)])
         words = iter(given)
         for word in words:
             name, equals, _ = word.partition("=")

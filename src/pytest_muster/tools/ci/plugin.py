@@ -13,13 +13,14 @@ import pytest
 
 from pytest_muster import options
 from pytest_muster.config.evidence import CASES_FILE
-from pytest_muster.keys import SUITE_PROPERTIES
+from pytest_muster.keys import SUITE_PROPERTIES, TYPED_ARGUMENTS
 from pytest_muster.selection import marking
 from pytest_muster.selection.entries import Entry
 from pytest_muster.selection.opt_in import OptIns
 from pytest_muster.selection.unstable import UnstableTests
 from pytest_muster.tools.ci.idle_options import refuse_idle
 
+LOADING_ARGUMENTS = ("-p", "muster", "-p", __name__)  # A case's arguments begin with these.
 _VARIABLE = "MUSTER_CASE"
 
 
@@ -50,6 +51,7 @@ def pytest_load_initial_conftests(
 ) -> Generator[None]:
     config, settings = early_config, CaseSettings.received()
     given = config.known_args_namespace
+    config.stash[TYPED_ARGUMENTS] = typed = _typed_arguments(config)
     if settings.workers and not options.on_command_line(config, "workers"):
         _set_workers(config, str(settings.workers))
     for name, value in settings.defaults.items():
@@ -61,7 +63,9 @@ def pytest_load_initial_conftests(
             setattr(given, f"muster_{name}", value)
     if settings.run_ray and "ray" in OptIns(config).markers:
         given.muster_enable = [*options.read_all(config, "enable", str), "ray"]
-        args[:0] = [f"--muster-enable={marker}" for marker in given.muster_enable]
+        enabling = [f"--muster-enable={marker}" for marker in given.muster_enable]
+        args[:0] = enabling
+        typed[:0] = [word for word in enabling if word not in typed]
     config.stash.setdefault(SUITE_PROPERTIES, {}).update(settings.properties)
     config.stash[CASES_FILE] = settings.cases_file
     config.pluginmanager.register(_CasePlugin(settings))
@@ -71,6 +75,16 @@ def pytest_load_initial_conftests(
     # A suite that has this flag in its conftest file skips its Ray tests without it.
     if settings.run_ray and not parser.parse_known_and_unknown_args(["--run-ray"])[1]:
         args.insert(0, "--run-ray")
+        typed.insert(0, "--run-ray")
+
+
+def _typed_arguments(config: pytest.Config) -> list[str]:
+    """Only the job can use this plugin, and muster's own needs naming only if autoload is off."""
+    is_named = os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") or getattr(
+        config.known_args_namespace, "disable_plugin_autoload", False
+    )
+    rest = config.invocation_params.args[len(LOADING_ARGUMENTS) :]
+    return ["-p", "muster", *rest] if is_named else [*rest]
 
 
 def _set_workers(config: pytest.Config, count: str) -> None:

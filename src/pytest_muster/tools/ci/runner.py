@@ -77,7 +77,7 @@ class JobRunner:
         settings = replace(plan.settings, properties={**plan.settings.properties, **properties})
         scratch = Path(tempfile.mkdtemp(prefix="muster-job-"))
         draft = scratch / "report.xml"
-        command = [sys.executable, "-m", "pytest", "-p", "muster", "-p", plugin.__name__]
+        command = [sys.executable, "-m", "pytest", *plugin.LOADING_ARGUMENTS]
         command += ["--muster", *plan.arguments, f"--junitxml={draft}"]
         clock = pausing.share_clock_through(scratch / "pauses")
         with Child(
