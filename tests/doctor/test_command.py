@@ -118,6 +118,7 @@ def test_a_missing_mpiexec_is_a_problem_only_for_tests_that_need_it(suite):
     code, found = doctor(suite)
     missing = "the mpi back end needs mpiexec; run: pip install mpich"
     assert (code, found["machine"]["backends"]["mpi"]) == (1, missing)
+    assert found["backends_used"] == ["mpi"]
     mpi, misspelt = found["problems"]
     assert mpi["message"] == "test_it.py::test_mpi[2] and 1 more cannot run"
     assert mpi["details"] == [missing]

@@ -67,7 +67,7 @@ def _without_secrets(line: str, arguments: list[str]) -> str:
 
 
 def _as_text(findings: Findings) -> Iterator[str]:
-    yield from _machine(findings.machine)
+    yield from _machine(findings.machine, findings.backends_used)
     if findings.start:
         yield from ("", *_start(findings.start))
     if findings.children:
@@ -84,7 +84,7 @@ def _rest(count: int, things: str) -> list[str]:
     return [f"  and {hidden} more {things}; --json has all"] if hidden > 0 else []
 
 
-def _machine(machine: MachineSummary) -> Iterator[str]:
+def _machine(machine: MachineSummary, backends_used: list[str]) -> Iterator[str]:
     slots = f" for {counted(machine.slots, 'slot')}" if machine.slots else ""
     total, budget = map(format_size, (machine.memory_bytes, machine.memory_budget_bytes))
     yield f"machine: {counted(machine.cores, 'core')}{slots}; {total} of RAM, {budget} to use"
@@ -96,7 +96,7 @@ def _machine(machine: MachineSummary) -> Iterator[str]:
         yield "  the GPU driver does not work" if machine.gpu_error else "  no GPU is visible"
     names = [name for name, missing in machine.backends.items() if not missing]
     yield f"  back ends: {', '.join(name for name in names if name != 'nccl' or machine.gpus)}"
-    yield from (f"  {missing}" for missing in machine.backends.values() if missing)
+    yield from (f"  {missing}" for name in backends_used if (missing := machine.backends.get(name)))
 
 
 def _start(start: StartSummary) -> Iterator[str]:

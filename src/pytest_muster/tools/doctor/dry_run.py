@@ -87,7 +87,7 @@ class _DryRun(LoadingPlugin):
         added = [name for backends in config.hook.pytest_muster_backends() for name in backends]
         findings = Findings(detect_machine(self.load.settings, added), None, collection)
         findings.problems += _collection_problems(session, self.collection_errors)
-        requests, refusals = _requests(session)
+        requests, refusals, findings.backends_used = _requests(session)
         findings.problems += refusals
         self._save(findings)
         findings.start = self._start(session, list(requests.values()))
@@ -147,14 +147,20 @@ def _error_lines(report: pytest.CollectReport) -> list[str]:
     return ([line[4:] for line in lines if line.startswith("E   ")] or lines)[-LINES_SHOWN:]
 
 
-def _requests(session: pytest.Session) -> tuple[dict[pytest.Item, Request], list[Problem]]:
-    """What each test that can start asks for, and why the others cannot."""
+def _requests(
+    session: pytest.Session,
+) -> tuple[dict[pytest.Item, Request], list[Problem], list[str]]:
+    """What each test that can start asks for, why the others cannot, and the back ends of all."""
     reader, requests = Requests(session.config), {}
     refused: Counter[str] = Counter()
     examples: dict[str, str] = {}
+    backends: set[str] = set()
     for item in session.items:
+        if "mpi_pool_executor" in getattr(item, "fixturenames", ()):
+            backends.add("mpi")  # A pool needs what this back end needs.
         try:
             request = reader.of(item, list(item.iter_markers()))
+            backends.add(request.backend)
             if not (missing := rules.missing_framework(request.backend)):
                 requests[item] = request
             elif pytest_internals.skip_reason(item) is None:
@@ -166,4 +172,4 @@ def _requests(session: pytest.Session) -> tuple[dict[pytest.Item, Request], list
     for reason, count in refused.items():
         tests = f"{examples[reason]} and {count - 1} more" if count > 1 else examples[reason]
         problems.append(Problem(f"{tests} cannot run", pytest.ExitCode.TESTS_FAILED, [reason]))
-    return requests, problems
+    return requests, problems, sorted(filter(None, backends))

@@ -91,6 +91,7 @@ class Findings:
     collection: Collection | None = None
     problems: list[Problem] = field(default_factory=list)
     children: ChildSummary | None = None  # None for a suite that seems to start none
+    backends_used: list[str] = field(default_factory=list)  # by the suite's tests
 
 
 def detect_machine(
