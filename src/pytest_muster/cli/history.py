@@ -130,6 +130,9 @@ def _section(name: str, items: list[Item]) -> list[str]:
     if not items:
         return [f"{name}: none", ""]
     rows = [_columns(name, item) for item in items]
+    if name == "largest" and all(item["gpu_memory"] is None for item in items):
+        for row in rows:
+            del row["GPU"]
     lines = table(list(rows[0]), [list(row.values()) for row in rows])
     return [f"{name}:", *(f"  {line}" for line in lines), ""]
 
