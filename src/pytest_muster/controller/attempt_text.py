@@ -1,4 +1,4 @@
-"""The message, details and output that the history keeps of a failed attempt."""
+"""The message, details and output that the history keeps of an attempt."""
 
 from __future__ import annotations
 
@@ -49,6 +49,24 @@ def describe_failure(reports: Reports, test: RunningTest | None) -> tuple[str, s
     lead = next((f" (rank {state.rank})" for state in ranks if reports[0] in state.reports), "")
     named = ((title if " (rank " in title else title + lead, text) for title, text in output)
     return message, join_sections(sections), join_sections(named)
+
+
+def with_skipped_subtests(details: str, reports: Reports) -> str:
+    """Add a line for each subtest that was skipped or xfailed, which no verdict shows."""
+    skipped = [each for each in reports if each.skipped and _is_subtest(each)]
+    if not skipped:
+        return details
+    listed = "\n".join(f"{_name(each)}: {_why_skipped(each)}" for each in skipped)
+    return join_sections(each for each in [("", details), ("skipped subtests", listed)] if each[1])
+
+
+def _why_skipped(subtest: pytest.TestReport) -> str:
+    if hasattr(subtest, "wasxfail"):
+        outcome, reason = "xfailed", subtest.wasxfail.removeprefix("reason: ")
+    else:
+        text = subtest.longrepr[2] if isinstance(subtest.longrepr, tuple) else subtest.longreprtext
+        outcome, reason = "skipped", text.removeprefix("Skipped").removeprefix(": ")
+    return f"{outcome} ({one_line(reason)})" if reason else outcome
 
 
 def _is_subtest(report: pytest.TestReport) -> bool:

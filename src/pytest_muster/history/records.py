@@ -31,7 +31,7 @@ OUR_CAUSES = ("contention", "warm-children")
 Shortage = Literal["", "slots", "memory", "gpu-memory", "lock", "other-runs"]
 # This matches only pytest's and muster's titles, since tests print lines of dashes too.
 _HEADING = re.compile(
-    r"(?m)^-+ ((?:Captured|stacks|last output|failure of|Then)\b.{0,200}?) -+$\n?"
+    r"(?m)^-+ ((?:Captured|stacks|last output|failure of|Then|skipped subtests)\b.{0,200}?) -+$\n?"
 )
 
 

@@ -11,8 +11,9 @@ from pytest_muster.history.store.tables import checking_values
 
 RUNS = 500
 ATTEMPTS = 500_000
-TEXT = 128_000_000  # characters, like the next three
+TEXT = 128_000_000  # characters, like the next four
 TEXT_OF_RUN = 32_000_000  # Past this, each long text is cut like a short one.
+TEXT_FOR_ANY_RESULT = 4_000_000  # Past this, only failures keep long details.
 LONG_TEXT = 16_000  # details, output, and all properties together
 SHORT_TEXT = 1_000
 USAGE_PERIODS = 300_000
@@ -43,10 +44,11 @@ def shortened(attempt: Attempt, text_of_run: int) -> Attempt:
         room -= len(kept[0]) + len(kept[1]) + 1
         if room >= 0:
             properties.append(kept)
+    gives_way = attempt.outcome not in records.FAILURES and text_of_run >= TEXT_FOR_ANY_RESULT
     return replace(
         attempt,
         message=_cut(attempt.message, SHORT_TEXT),
-        details=_cut_each_section(attempt.details, limit),
+        details=_cut_each_section(attempt.details, SHORT_TEXT if gives_way else limit),
         output=_cut_each_section(attempt.output, limit),
         properties=tuple(properties),
     )

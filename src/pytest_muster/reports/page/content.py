@@ -143,6 +143,8 @@ class _Texts:
 def _attempts(run: Run, timeline: Timeline, indexes: dict[str, int], texts: _Texts) -> Json:
     attempts, placed = run.attempts, {id(bar.attempt): bar for bar in timeline.bars}
     bars = [placed.get(id(attempt)) for attempt in attempts]
+    # Failures are first in line for the page's room, ahead of the tracebacks of expected ones.
+    failures = {id(each): _details(each, texts) for each in attempts if each.outcome in FAILURES}
     return {
         "test": [indexes[each.test] for each in attempts],
         "status": [STATUSES.index(each.outcome) for each in attempts],
@@ -152,7 +154,7 @@ def _attempts(run: Run, timeline: Timeline, indexes: dict[str, int], texts: _Tex
         "lanes": [bar.lanes if bar else [] for bar in bars],
         "memory": [each.memory for each in attempts],
         "gpuMemory": [max(each.gpu_memory or [0]) for each in attempts],
-        "rest": [_details(each, texts) for each in attempts],
+        "rest": [failures.get(id(each)) or _details(each, texts) for each in attempts],
     }
 
 
