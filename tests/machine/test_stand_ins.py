@@ -64,3 +64,21 @@ def test_gvisors_threads_are_not_descendants(gvisor):
 
 def test_gvisors_resident_size_stands_in(gvisor):
     assert (usage.ram(2), usage.proportional_ram(4)) == ((2 * MIB, 2 * MIB), 2 * MIB)
+
+
+def test_shares_are_read_again_only_if_the_processes_differ(tmp_path, monkeypatch):
+    def process(pid, resident, share):
+        rollup = f"Pss_Anon: {share << 10} kB"
+        write(
+            tmp_path,
+            {f"{pid}/status": f"VmRSS: {resident << 10} kB", f"{pid}/smaps_rollup": rollup},
+        )
+        return pid
+
+    monkeypatch.setattr(usage, "PROC", str(tmp_path))
+    shared = usage.SharedRam()
+    assert shared.read([process(1, 200, 50)], is_exact=False) == 50 * MIB
+    assert shared.read([process(2, 202, 60)], is_exact=False) == 50 * MIB
+    assert shared.read([2], is_exact=True) == 60 * MIB
+    assert shared.read([process(3, 300, 150)], is_exact=False) == 150 * MIB
+    assert shared.read([], is_exact=False) == 0

@@ -123,7 +123,7 @@ class _Template:
 
     def _fits(self, request: ChildRequest) -> bool:
         start = request.environment, request.folder, request.argv
-        return _states(self._files) == self._files and all(
+        return all(_state(path) == state for path, state in self._files.items()) and all(
             self._loader.fits(record, *start)
             and record.modules.keys().isdisjoint(request.excluded)
             and all(
@@ -281,12 +281,12 @@ def _start_hooks() -> dict[str, object]:
 
 def _states(paths: Iterable[str]) -> dict[str, object]:
     """Only what is installed counts, since tests write files in the project's folders."""
-    states: dict[str, object] = {}
-    for path in paths:
-        if code.is_installed(path + os.sep):
-            try:
-                found = os.stat(path)
-                states[path] = found.st_ino, found.st_size, found.st_ctime_ns
-            except OSError:
-                states[path] = None
-    return states
+    return {path: _state(path) for path in paths if code.is_installed(path + os.sep)}
+
+
+def _state(path: str) -> object:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_ctime_ns

@@ -58,6 +58,24 @@ def proportional_ram(pid: int) -> int:
     return whole.now if whole else 0
 
 
+class SharedRam:
+    """Owns the last total of `proportional_ram` for each number of processes.
+
+    That takes some 15 ms for a process with torch, and many tests start the same children.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[int, int]] = {}  # the resident bytes, and the share of those
+
+    def read(self, pids: Collection[int], *, is_exact: bool) -> int:
+        resident = sum(size.now for size in map(ram, pids) if size)
+        before, share = self._known.get(len(pids), (0, 0))
+        if is_exact or abs(resident - before) > before // 20:
+            share = sum(map(proportional_ram, pids))
+            self._known[len(pids)] = resident, share
+        return share
+
+
 def gpu_share(figures: Mapping[int, int | None] | None, pids: Collection[int]) -> int | None:
     """What these processes hold by a driver's figures for one GPU. None means unknown."""
     if figures is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pytest_muster.machine import limits
 from pytest_muster.machine.gpus import Driver, Gpu
-from pytest_muster.machine.usage import proportional_ram, ram
+from pytest_muster.machine.usage import SharedRam, ram
 from pytest_muster.node.census import Census, statuses
 from pytest_muster.node.child_waits import ChildWaits
 from pytest_muster.node.gpu_owners import GpuOwners, Tenant
@@ -61,6 +61,7 @@ class SampledGang:
     test: SampledTest | None = None
     gpu_pids: set[int] = field(default_factory=set)  # those that may have used a GPU
     lasting: set[int] = field(default_factory=set)  # descendants that have outlasted a test
+    descendant_ram: SharedRam = field(default_factory=SharedRam)
 
     def pids(self) -> list[int]:
         return [pid for index in range(len(self.ranks)) for pid in self.processes.processes(index)]
@@ -72,10 +73,10 @@ class _RamSample:
     ranks: dict[int, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, gang: SampledGang) -> _RamSample:
+    def of(cls, gang: SampledGang, *, is_exact: bool) -> _RamSample:
         own = dict(zip(gang.ranks, map(ram, gang.processes.pids), strict=False))
         return cls(
-            sum(map(proportional_ram, gang.tenant.pids - set(gang.processes.pids))),
+            gang.descendant_ram.read(gang.tenant.pids - {*gang.processes.pids}, is_exact=is_exact),
             {rank: size.now for rank, size in own.items() if size},
         )
 
@@ -137,7 +138,8 @@ class Sampler:
                 count = len(test.census.seen.keys() - gang.lasting)
                 is_due = is_ram_due or count >= max(1, 2 * test.weighed)
                 test.weighed = max(test.weighed, count if is_due else 0)
-                self._taken.append((gang, test, _RamSample.of(gang) if is_due else _RamSample()))
+                sample = _RamSample.of(gang, is_exact=is_ram_due) if is_due else _RamSample()
+                self._taken.append((gang, test, sample))
         if is_ram_due:
             self._ram_due = now + (monotonic() - began) * _REST_FACTOR
 
