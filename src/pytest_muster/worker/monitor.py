@@ -18,7 +18,10 @@ from pytest_muster.protocol.messages import Done, Usage
 from pytest_muster.scheduling.model import Retained
 from pytest_muster.worker.gpu_memory import GpuGauge
 
-_NOTABLE = 8 << 20  # The controller hears of changes of this size.
+_NOTABLE = Retained(*[8 << 20] * 4)  # The controller hears of changes of this size.
+# A collection takes tenths of a second in a JAX suite, whose caches grow with every test. Less
+# garbage than this counts as held, so the scheduler leaves room for it.
+_WORTH_COLLECTING = _NOTABLE._replace(memory=256 << 20, surplus_memory=256 << 20)
 _CONTEXT_ALLOWANCE = 1 << 30  # Any process needs this on a GPU, so it is no surplus.
 _FEW_PAGE_FAULTS = 16
 _SEEN = "_muster_memory"  # an attribute of an error that a fixture has raised
@@ -28,9 +31,10 @@ def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-def _exceeds(one: Retained, other: Retained) -> bool:
+def _exceeds(one: Retained, other: Retained, by: Retained = _NOTABLE) -> bool:
     return one != other and any(
-        size - limit > max(_NOTABLE, limit // 16) for size, limit in zip(one, other, strict=True)
+        size - limit > max(margin, limit // 16)
+        for size, limit, margin in zip(one, other, by, strict=True)
     )
 
 
@@ -46,6 +50,7 @@ class Meter:
         self._faults = _page_faults()
         self._fixtures: dict[object, tuple[int, int]] = {}  # RAM and GPU bytes of each
         self._held = self._reported = Retained()
+        self._least = Retained()  # since the last collection
         self._gpu_peaks: dict[str, int] | None = {}
         self._gpu_now = 0
 
@@ -74,9 +79,10 @@ class Meter:
         if self._gpu_now or before.gpu_memory or has_grown:
             peak = self._ram().peak
             self._held = self._snapshot()
-            if _exceeds(self._held, self._reported):
+            if _exceeds(self._held, self._least, _WORTH_COLLECTING):
                 self.free_memory()
-                self._held = self._snapshot()
+                self._held = self._least = self._snapshot()
+            self._least = Retained(*map(min, self._least, self._held))
             usage.reset_ram_peak()
             torch_cuda.allocators(reset_peaks=True)
             self._faults = _page_faults()
