@@ -104,8 +104,9 @@ def end_by_interrupt(preloader: Preloader) -> NoReturn:
 def end_rank(preloader: Preloader, status: int) -> NoReturn:
     """Exit without native destructors, since a process group's threads would abort in them."""
     _run_exit_handlers(preloader)
-    for module in reversed(list(sys.modules.values())):
-        variables = cpython.namespace(module)
+    # Even a look at the libraries' modules would copy their pages.
+    for module in reversed([name for name in list(sys.modules) if name not in preloader.libraries]):
+        variables = cpython.namespace(sys.modules.get(module))
         if code.is_project_module(variables.get("__spec__")):
             names = [name for name, value in variables.items() if _may_have_a_finalizer(value)]
             variables.update(dict.fromkeys(name for name in names if not name.startswith("__")))
