@@ -11,7 +11,7 @@ import signal
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from time import sleep
+from time import sleep, time
 from typing import TYPE_CHECKING
 
 import pytest
@@ -41,6 +41,7 @@ from pytest_muster.controller.own_processes import COLLISIONS_TO_LOCK_A_FILE, PO
 from pytest_muster.controller.results import Results
 from pytest_muster.controller.running_test import GangMemory, Interruption, RunningTest
 from pytest_muster.controller.specs import SpecBuilder
+from pytest_muster.controller.teardowns import GangTeardowns
 from pytest_muster.frameworks.failures import shortage_in
 from pytest_muster.machine.gpus import Gpu
 from pytest_muster.machine.room import SHM, Level
@@ -86,6 +87,7 @@ class _Gang:
     is_excused: bool = False  # It has said why it exits, so that needs no report.
     cannot_join: str = ""
     fork_failures: dict[int, ForkFailure] = field(default_factory=dict)  # by node
+    teardowns: GangTeardowns = field(default_factory=GangTeardowns)
 
     @property
     def name(self) -> str:
@@ -296,8 +298,9 @@ class Dispatcher:
                 if rank == 0:
                     self._results.publisher.recorded(message)
             case messages.ToreDown(steps):
-                if rank == 0:
-                    self._results.add_teardowns(steps, gang.shape.ranks)
+                gang.teardowns.add(rank, steps, time())
+                if gang.shape.ranks == 1:  # No slower rank is to be waited for.
+                    self._record_teardowns(gang)
             case messages.StaleModules(found, imports):
                 gang.is_excused = True
                 self._policy.avoid_stale(gang.recipe, gang.shape, found, imports)
@@ -388,6 +391,7 @@ class Dispatcher:
 
     def _attempt_ended(self, gang: _Gang, event: AttemptEnded) -> None:
         test, results = event.test, self._results
+        self._record_teardowns(gang)
         self._may_batch_reads |= not gang.shape.backend
         test.shared |= gang.had_company and any(s.done and s.done.repeats_error for s in test.ranks)
         test.allow_for_quick_neighbours()
@@ -571,8 +575,13 @@ class Dispatcher:
         elif fork_failure:  # Its ranks on other nodes would wait for these.
             self._supervise(gang, messages.Kill())
 
+    def _record_teardowns(self, gang: _Gang) -> None:
+        for teardown in gang.teardowns.take(gang.shape.ranks):
+            self._results.history.record_teardown(teardown)
+
     def _gang_down(self, gang: _Gang, was_testing: bool) -> None:
         supervisor = gang.supervisor
+        self._record_teardowns(gang)
         for rank in sorted(supervisor.ready):
             finished = supervisor.finished.get(rank)
             error = None if finished else "the worker died"

@@ -33,9 +33,7 @@ from pytest_muster.history.records import (
     FAILURES,
     NODE,
     Attempt,
-    FixtureStep,
     RunNote,
-    Teardown,
     Unfinished,
 )
 from pytest_muster.history.summary import is_flaky
@@ -513,13 +511,6 @@ class Results:
         self.terminal.say(headline)
         self.tally.failed += 1
         self.publisher.worker_error(worker, FailureRepr(headline, None, evidence), is_after_test)
-
-    def add_teardowns(self, steps: Sequence[FixtureStep], ranks: int) -> None:
-        """Record the teardowns that a gang has just made, one after another, outside any test."""
-        started = time.time()
-        for step in steps:
-            started -= step.seconds
-            self.history.record_teardown(Teardown(started, ranks, step))
 
     def add_unexpected_tests(self, tests: list[str]) -> None:
         if set(tests) - self._unexpected:

@@ -98,8 +98,11 @@ def attempt_of(test_id: str, verdict: Verdict, test: RunningTest | None) -> Atte
     reports = verdict.reports
     outcome, decisive = _outcome(reports)
     attempt = Attempt(test_id, outcome, cause=verdict.cause, started=reports[0].start)
-    attempt.duration = sum([each.duration for each in reports if type(each) is pytest.TestReport])
-    attempt.setup_duration = reports[0].duration
+    attempt.duration, attempt.setup_duration = _duration(reports), reports[0].duration
+    if test and len(test.ranks) > 1:  # A verdict has one rank's reports, but the slowest counts.
+        for own in filter(None, (state.reports for state in test.ranks)):
+            attempt.duration = max(attempt.duration, _duration(own))
+            attempt.setup_duration = max(attempt.setup_duration, own[0].duration)
     if properties := reports[-1].user_properties:
         attempt.properties = tuple((str(name), str(value)) for name, value in properties)
     if decisive.failed:
@@ -121,6 +124,10 @@ def attempt_of(test_id: str, verdict: Verdict, test: RunningTest | None) -> Atte
         if decisive.failed and (test.out_of_memory_kill or kinds & {GPU, RAM}):
             attempt.cause = "out-of-memory"
     return attempt
+
+
+def _duration(reports: Reports) -> float:
+    return sum([each.duration for each in reports if type(each) is pytest.TestReport])
 
 
 def _slowest_ranks_fixtures(test: RunningTest) -> tuple[FixtureStep, ...]:
