@@ -9,8 +9,11 @@ import threading
 from types import FrameType
 from typing import Any
 
+from pytest_muster.util.clock import monotonic
+
 # `muster run` allows 60 s from the first signal, and stopping the tests takes a part of those.
 _SECONDS_TO_REPORT = 30.0
+_SECONDS_TO_INSIST = 2.0  # A Ctrl-C that comes sooner belongs to the same burst.
 
 
 class EndingSignals:
@@ -21,6 +24,7 @@ class EndingSignals:
         self._usual: dict[int, Any] = {}
         self._reporter: int | None = None  # the pid, once only the reports are left
         self._timer: threading.Timer | None = None
+        self._held_since: float | None = None
         self._is_overdue = False
 
     def catch(self) -> None:
@@ -46,14 +50,22 @@ class EndingSignals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self._reporter is None:
             self._received.append(signal.Signals(number).name)
-        elif self._is_overdue or self._reporter != os.getpid():  # A plugin's forks inherit this.
+        elif self._reporter != os.getpid() or self._may_act(number):  # A plugin may have forked.
             self.release()
             signal.raise_signal(number)
         elif self._timer is None:
+            self._held_since = monotonic()
             self._timer = threading.Timer(_SECONDS_TO_REPORT, self._send_again, [number])
             self._timer.daemon = True
             with contextlib.suppress(RuntimeError):  # The limit on processes allows no thread.
                 self._timer.start()
+
+    def _may_act(self, number: int) -> bool:
+        """The timer may have no thread, and a person at a plugin's prompt will not wait for it."""
+        if self._held_since is None:
+            return False
+        limit = _SECONDS_TO_INSIST if number == signal.SIGINT else _SECONDS_TO_REPORT
+        return self._is_overdue or monotonic() - self._held_since >= limit
 
     def _send_again(self, number: int) -> None:
         self._is_overdue = True
