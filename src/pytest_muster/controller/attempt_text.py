@@ -51,6 +51,16 @@ def describe_failure(reports: Reports, test: RunningTest | None) -> tuple[str, s
     return message, join_sections(sections), join_sections(named)
 
 
+def describe_expected_failure(reports: Reports) -> str:
+    """`xfail` also excuses an error in teardown, which must not pass for the expected one."""
+    phases = (each for each in reports if type(each) is pytest.TestReport)
+    return join_sections(
+        ("failure of teardown" if each.when == "teardown" else "", str(each.longrepr))
+        for each in phases
+        if hasattr(each, "wasxfail") and each.longrepr
+    )
+
+
 def with_skipped_subtests(details: str, reports: Reports) -> str:
     """Add a line for each subtest that was skipped or xfailed, which no verdict shows."""
     skipped = [each for each in reports if each.skipped and _is_subtest(each)]

@@ -9,7 +9,11 @@ import pytest
 from pytest_muster import keys
 from pytest_muster.compat.pytest_internals import first_line_of_failure
 from pytest_muster.controller import failures
-from pytest_muster.controller.attempt_text import describe_failure, with_skipped_subtests
+from pytest_muster.controller.attempt_text import (
+    describe_expected_failure,
+    describe_failure,
+    with_skipped_subtests,
+)
 from pytest_muster.controller.exits import worker_title
 from pytest_muster.controller.failures import Reports
 from pytest_muster.controller.gang_verdict import add_output_of_others, judge_gang
@@ -108,7 +112,7 @@ def attempt_of(test_id: str, verdict: Verdict, test: RunningTest | None) -> Atte
     if decisive.failed:
         attempt.message, attempt.details, attempt.output = describe_failure(reports, test)
     elif outcome != "passed":
-        attempt.message, attempt.details = _message_and_details(decisive)
+        attempt.message, attempt.details = _message_and_details(reports, decisive)
     attempt.details = with_skipped_subtests(attempt.details, reports)
     if test and test.was_debugged:  # `started` has been moved on by the time spent at prompts.
         attempt.duration = min(attempt.duration, max(0, monotonic() - test.started))
@@ -148,11 +152,11 @@ def _outcome(reports: Reports) -> tuple[Outcome, pytest.TestReport]:
     return "skipped" if decisive.skipped else "passed", decisive
 
 
-def _message_and_details(report: pytest.TestReport) -> tuple[str, str]:
+def _message_and_details(reports: Reports, report: pytest.TestReport) -> tuple[str, str]:
     if hasattr(report, "wasxfail"):
         reason = report.wasxfail.removeprefix("reason: ")
         has_traceback = report.longrepr and not reason.startswith("[NOTRUN]")
-        return reason, str(report.longrepr) if has_traceback else ""
+        return reason, describe_expected_failure(reports) if has_traceback else ""
     if isinstance(report.longrepr, tuple):
         path, line, reason = report.longrepr
         reason = reason.removeprefix("Skipped: ")
