@@ -25,6 +25,7 @@ from pytest_muster.hygiene.observers import Observer, Span, loaded
 from pytest_muster.hygiene.resources import Description, Resource
 from pytest_muster.markers.pools import RAY
 from pytest_muster.util.sizes import format_size
+from pytest_muster.util.text import name_fixture
 
 _GRACE = 0.5
 _GRACE_FOR_DESCRIPTORS = 0.2  # as a fraction of the grace period
@@ -152,9 +153,11 @@ class LeakWatch(Observer):
 
     @contextlib.contextmanager
     def fixture(self, definition: pytest.FixtureDef[Any]) -> Iterator[None]:
-        name, module = definition.argname, getattr(definition.func, "__module__", None) or ""
+        name = name_fixture(definition.argname)
+        module = getattr(definition.func, "__module__", None) or ""
         owner = self._fixtures[definition] = _Owner(f"the {definition.scope} fixture {name!r}")
-        owner.is_ignored = module.startswith("pytest_muster.") or self._is_ignored(name)
+        is_excused = self._is_ignored(name) or self._is_ignored(definition.argname)
+        owner.is_ignored = module.startswith("pytest_muster.") or is_excused
         # A function fixture is part of its test, so what excuses the test excuses it too.
         if definition.scope == "function" and self._running:
             owner.is_ignored |= self._running[0].is_ignored

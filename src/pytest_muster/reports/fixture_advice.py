@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 
-from pytest_muster.history.records import FixtureStep, Run
+from pytest_muster.history.records import Run
 from pytest_muster.reports.breakdown import parts_of
-from pytest_muster.util.text import file_of, format_duration, one_line
+from pytest_muster.util.text import file_of, format_duration, name_fixture, one_line
 
 _FIXTURES_NAMED = 3
 _WORTH_NAMING = 0.1  # as a share of the slowest one's time
 _MOSTLY = 0.5
-# pytest wraps `setUpClass`, `setup_module` and the like in fixtures with such names.
-_WRAPPER = re.compile(r"_(?:unittest|xunit)_(\w+?)_fixture_(.+)")
 
 
 @dataclass
@@ -81,7 +78,8 @@ def _costs(run: Run) -> list[_Cost]:
     costs: dict[tuple[str, str], _Cost] = {}
     steps = [(step, attempt.test) for attempt in run.attempts for step in attempt.fixtures]
     for step, test in [*steps, *((each.step, "") for each in run.teardowns)]:
-        if (key := (_name(step), step.scope)) not in costs:
+        name = one_line(name_fixture(step.name, is_teardown=step.is_teardown))
+        if (key := (name, step.scope)) not in costs:
             costs[key] = _Cost(*key)
         cost = costs[key]
         (cost.teardowns if step.is_teardown else cost.setups).append(step.seconds)
@@ -89,12 +87,3 @@ def _costs(run: Run) -> list[_Cost]:
             parents = test.partition("[")[0].split("::")[:-1]
             cost.places.add("::".join(parents if step.scope == "class" else parents[:1]))
     return sorted(costs.values(), key=lambda cost: -cost.seconds)
-
-
-def _name(step: FixtureStep) -> str:
-    if not (wrapper := _WRAPPER.fullmatch(step.name)):
-        return one_line(step.name)
-    method, owner = wrapper.groups()
-    if step.is_teardown:
-        method = method.replace("setUp", "tearDown").replace("setup", "teardown")
-    return one_line(f"{owner}.{method}")

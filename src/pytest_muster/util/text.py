@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 
 _NAMES_SHOWN = 5
+# pytest wraps `setUpClass`, `setup_module` and the like in fixtures with such names.
+_WRAPPER = re.compile(r"_(?:unittest|xunit)_(\w+?)_fixture_(.+)")
 _COLOURS = re.compile(r"\x1b\[[0-9;:]*[mK]")
 # These are control characters, lone surrogates, and marks that reverse the text after them.
 _UNPRINTABLE = r"\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069"
@@ -27,6 +29,16 @@ def first_few(names: Iterable[str]) -> str:
 def file_of(test: str) -> str:
     """Return the path with which a test's id, or an argument that names tests, begins."""
     return test.partition("::")[0]
+
+
+def name_fixture(name: str, *, is_teardown: bool = False) -> str:
+    """Return the name by which the suite's author knows it, such as `TestModel.setUpClass`."""
+    if not (wrapper := _WRAPPER.fullmatch(name)):
+        return name
+    method, owner = wrapper.groups()
+    if is_teardown:
+        method = method.replace("setUp", "tearDown").replace("setup", "teardown")
+    return f"{owner}.{method}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
