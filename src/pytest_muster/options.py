@@ -112,7 +112,7 @@ def on_command_line(config: pytest.Config, name: str) -> object:
     return getattr(config.option, key, None) or getattr(config.known_args_namespace, key, None)
 
 
-def _from_ini(config: pytest.Config, name: str) -> object:
+def from_ini(config: pytest.Config, name: str) -> object:
     try:
         return config.getini(_key(name))
     except (TypeError, ValueError) as error:
@@ -120,7 +120,7 @@ def _from_ini(config: pytest.Config, name: str) -> object:
 
 
 def is_set(config: pytest.Config, name: str = "") -> bool:
-    return bool(on_command_line(config, name) or _from_ini(config, name))
+    return bool(on_command_line(config, name) or from_ini(config, name))
 
 
 def export_open_ports(config: pytest.Config) -> None:
@@ -159,7 +159,7 @@ def read_all(config: pytest.Config, name: str, parse: Callable[[str], T]) -> lis
     """
     given = on_command_line(config, name)
     source = _flag(name) if given else _key(name)
-    found = given or _from_ini(config, name)
+    found = given or from_ini(config, name)
     values = []
     for text in found if isinstance(found, list) else [found] if found != "" else []:
         try:

@@ -145,3 +145,11 @@ def test_styles_of_traceback_hold_and_no_secret_is_shown(suite, style, commands)
     assert result.summary == "1 failed"
     assert result.output.count("rerun: ") == commands
     assert not re.search("hunter2|opensesame", result.output)
+
+
+def test_the_command_lifts_a_shard_that_the_settings_would_apply(suite):
+    suite.ini("muster_shard = 2/2")
+    suite.write(test_it="def test_it(): assert False")
+    result = suite.run("--muster-shard=1/2")
+    (command,) = re.findall(r"^rerun: (.*)", result.output, re.MULTILINE)
+    assert re.findall(r"--muster-shard=(\S+)", command) == ["1/1"]

@@ -23,6 +23,7 @@ from pytest_muster.children.records import (
     LogReader,
 )
 from pytest_muster.children.starter import Starter
+from pytest_muster.history.records import NO_LIBRARY
 from pytest_muster.processes import tree
 from pytest_muster.startup.environment import Changes
 from pytest_muster.util.liveness import is_alive
@@ -162,7 +163,7 @@ class ChildTracker:
                 if detail:
                     report.warm += 1
                 else:
-                    self._learn("cold", kind, "no library was known that could be imported ahead")
+                    self._learn("cold", kind, NO_LIBRARY)
             case "working":
                 seen.working.add(subject)
             case "used":

@@ -19,6 +19,7 @@ PYTESTS_OWN_TIME = 0.005  # for one test, at most; a quicker fixture is not reco
 USAGE_FLUSH_EVERY = 2.0  # Usage alone is not worth a write more often.
 # These are the reasons for a child's cold start that an option removes.
 WARMING_IS_OFF = "--muster-warm-children is off"
+NO_LIBRARY = "no library was known that could be imported ahead"
 IS_SUBPROCESS = "only the children of multiprocessing start warm by default"
 
 Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from pytest_muster.history.records import IS_SUBPROCESS, WARMING_IS_OFF, Attempt
+from pytest_muster.history.records import IS_SUBPROCESS, NO_LIBRARY, WARMING_IS_OFF, Attempt
 from pytest_muster.reports.breakdown import parts_of
 from pytest_muster.util.text import format_duration, one_line
 
@@ -56,7 +56,7 @@ def _cold(reason: str) -> str:
 def _change(kind: str) -> str:
     if kind in (_cold(IS_SUBPROCESS), _cold(WARMING_IS_OFF)):
         return f"If their imports are slow, `--muster-warm-children=all` {_AHEAD}"
-    if kind == _WARM:
+    if kind in (_WARM, _cold(NO_LIBRARY)):
         return f"What is left is their work, and their imports of your own code. {_FEWER}"
     if kind in (_FORKED, _PROGRAM):
         return f"muster cannot start these any sooner. {_FEWER}"

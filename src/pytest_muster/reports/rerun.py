@@ -62,7 +62,9 @@ class RerunCommands:
                     next(words, None)
             elif not (_DROPPED_SWITCH.fullmatch(word) or self._is_added_by_client(word)):
                 yield word
-        if options.is_set(config, "shard") and not any("--muster-shard" in w for w in given):
+        # A shard from the settings or from PYTEST_ADDOPTS would apply again.
+        standing = [*config.getini("addopts"), os.environ.get("PYTEST_ADDOPTS", "")]
+        if options.from_ini(config, "shard") or any("--muster-shard" in each for each in standing):
             yield "--muster-shard=1/1"
 
     def _is_added_by_client(self, word: str) -> bool:
