@@ -3,8 +3,8 @@
 import os
 import subprocess
 
+from pytest_muster.processes.tree import is_alive
 from pytest_muster.util.digest import short_digest
-from pytest_muster.util.liveness import is_alive
 from pytest_muster.util.text import file_of
 
 

@@ -26,7 +26,6 @@ from pytest_muster.children.starter import Starter
 from pytest_muster.history.records import NO_LIBRARY
 from pytest_muster.processes import tree
 from pytest_muster.startup.environment import Changes
-from pytest_muster.util.liveness import is_alive
 from pytest_muster.util.text import file_of
 
 
@@ -69,7 +68,7 @@ class ChildTracker:
         self._starter.is_enabled = test not in self._settings.cold_tests
         if self._has_started:
             self._starter.templates.begin_test()
-            self._alive = list(filter(is_alive, self._alive))
+            self._alive = list(filter(tree.is_alive, self._alive))
             self._report, self._seen = ChildReport(had_forks=bool(self._alive)), {}
         self._renew_fork_server()
 
@@ -130,7 +129,7 @@ class ChildTracker:
             for module, reason in seen.stale.items():
                 lesson.imports[module] = seen.variables.get(module, {})
                 lesson.note_stale(module, reason)
-            alive = list(filter(is_alive, seen.unused))
+            alive = list(filter(tree.is_alive, seen.unused))
             self._alive += alive
             lesson.note_use(seen.used, +1)
             # A library that a child has not imported may yet have changed what it did.

@@ -24,7 +24,8 @@ from pytest_muster.controller.host_budget import HostBudget
 from pytest_muster.controller.loading import SuiteLoad
 from pytest_muster.controller.own_processes import OwnProcesses
 from pytest_muster.controller.plan import Plan
-from pytest_muster.controller.results import Publisher, Results, Tally
+from pytest_muster.controller.publisher import Publisher
+from pytest_muster.controller.results import Results, Tally
 from pytest_muster.controller.run import TestLoop
 from pytest_muster.controller.specs import Identities, LoadedSuite, SpecBuilder, early_spec
 from pytest_muster.controller.teardowns import SlowTeardowns

@@ -20,7 +20,8 @@ from pytest_muster.controller.contention import Contention
 from pytest_muster.controller.dispatcher import Dispatcher
 from pytest_muster.controller.gang import TimeLimits
 from pytest_muster.controller.plan import Plan
-from pytest_muster.controller.results import Publisher, Results
+from pytest_muster.controller.publisher import Publisher
+from pytest_muster.controller.results import Results
 from pytest_muster.controller.specs import Identities, LoadedSuite, SpecBuilder
 from pytest_muster.controller.start_policy import StartPolicy
 from pytest_muster.controller.warm_children import WarmChildren

@@ -111,6 +111,18 @@ def threads() -> list[tuple[str, str]]:
     return list(filter(None, found))
 
 
+def is_alive(pid: int) -> bool:
+    """A process that has ended is not alive, even if nobody has waited for it yet."""
+    if sys.platform == "linux":
+        found = _name_and_state(Path(f"{PROC}/{pid}/stat"))
+        return found is not None and found[1] != "Z"
+    import psutil  # Workers on Linux are spared this import.
+
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def _name_and_state(file: Path) -> tuple[str, str] | None:
     with contextlib.suppress(OSError):
         name, _, rest = os.fsdecode(file.read_bytes()).partition("(")[2].rpartition(") ")

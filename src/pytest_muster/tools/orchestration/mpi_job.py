@@ -24,10 +24,10 @@ from pytest_muster.frameworks.backends.mpi import (
 )
 from pytest_muster.processes import mpi_segments, python
 from pytest_muster.processes.service import Service
+from pytest_muster.processes.tree import is_alive
 from pytest_muster.tools.orchestration import mpi_worker
 from pytest_muster.tools.orchestration.mpi_worker import Locations, PoolSettings, TaskOutcome
 from pytest_muster.util.clock import monotonic
-from pytest_muster.util.liveness import is_alive
 
 _WATCH_MILLISECONDS = 100
 _OUTPUT_SECONDS = 0.3
