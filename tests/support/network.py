@@ -9,12 +9,18 @@ from support.suite import TAG
 
 # A program that chooses its address for itself finds the second one, so a test can catch it.
 _SETUP = "ip link set lo up && ip address add 192.0.2.1/32 dev lo && ip route add default dev lo"
+# torch looks up its peers' names, and would wait 10 s each time for a server that cannot answer.
+_NO_NAME_SERVER = r"""
+for server in $(sed -n 's/^nameserver[[:space:]]*\([0-9.]*\)$/\1/p' /etc/resolv.conf); do
+    ip route replace unreachable "$server"
+done 2>/dev/null
+"""
 
 
 @functools.cache
 def _prefix():
     for flags in "-n", "-rn":
-        prefix = ["unshare", flags, "sh", "-c", f'{_SETUP} && exec "$@"', "sh"]
+        prefix = ["unshare", flags, "sh", "-c", f'{_SETUP} || exit{_NO_NAME_SERVER}exec "$@"', "sh"]
         if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode == 0:
             return prefix
     return []
