@@ -8,9 +8,10 @@ pytestmark = pytest.mark.forked_runs
 
 
 def test_a_forked_run_looks_like_a_started_one(suite):
+    suite.install(library="")
     suite.write(
         conftest="""
-        import __main__, psutil
+        import __main__, library, psutil
         from pytest_muster.startup.program import is_pytest_itself
         LOADED = sorted(sys.modules)
 
@@ -38,3 +39,9 @@ def test_what_it_leaves_behind_is_found_and_the_next_run_has_another_hash_seed(s
     assert len(set(suite.notes())) == len(suite.processes()) == 2
     suite.file("found", "")
     assert wait_until(lambda: not suite.processes())
+
+
+def test_a_module_that_runs_as_python_starts_is_not_passed_over(suite):
+    suite.install(sitecustomize="import sys; sys.customized = True")
+    suite.write(test_it="def test_it(): assert sys.customized")
+    assert suite.pytest().summary == "1 passed"

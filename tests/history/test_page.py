@@ -8,6 +8,8 @@ from pytest_muster.history.records import Metric
 from support.page import content
 from support.recording import as_typed, begin, failed, folder_of, open_history
 
+pytestmark = pytest.mark.forked_runs
+
 READER = """
     from pytest_muster import keys
     from pytest_muster.history.records import UsageSample

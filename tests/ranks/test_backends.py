@@ -8,7 +8,7 @@ import pytest
 from support.mpi import MPICH, OPEN_MPI_4, use_mpi
 from support.network import confine
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.forked_runs]
 
 TORCH = "\n        import torch, torch.distributed as dist\n"
 LOOPBACK_ONLY = """

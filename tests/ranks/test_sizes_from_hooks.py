@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.forked_runs
+
 HOOKS = {
     "itemcollected": "def pytest_itemcollected(item): mark(item)",
     "modifyitems": "def pytest_collection_modifyitems(items): list(map(mark, items))",

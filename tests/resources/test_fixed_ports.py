@@ -6,6 +6,8 @@ import pytest
 
 from pytest_muster.frameworks import fixed_ports
 
+pytestmark = pytest.mark.forked_runs
+
 IMPORT = "\n        import socket\n        from helpers import *\n"
 
 

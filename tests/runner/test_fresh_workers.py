@@ -36,6 +36,7 @@ USES_IT = """
 """
 
 
+@pytest.mark.forked_runs
 def test_nothing_that_the_suite_makes_as_it_loads_is_shared(suite):
     configure = "def pytest_configure(config): config.configured_in = os.getpid()"
     suite.write(made=MADE_WHILE_LOADING, test_it=USES_IT, conftest=configure)
@@ -44,6 +45,7 @@ def test_nothing_that_the_suite_makes_as_it_loads_is_shared(suite):
     assert len(set(suite.notes())) == 6
 
 
+@pytest.mark.forked_runs
 def test_a_plugin_of_the_project_is_loaded_anew(suite):
     suite.write(
         own_plugin="PID = os.getpid()",
@@ -53,6 +55,7 @@ def test_a_plugin_of_the_project_is_loaded_anew(suite):
         assert suite.run_in_workers("-pown_plugin").summary == "1 passed"
 
 
+@pytest.mark.forked_runs
 def test_an_installed_plugin_sees_the_workers_name_as_it_is_imported(suite):
     suite.install(nosy="import os\nWORKER = os.getenv('PYTEST_XDIST_WORKER')")
     suite.write(test_it="import nosy\ndef test_it(): assert nosy.WORKER == 'gw0'")
@@ -173,6 +176,7 @@ def test_a_native_exit_handler_of_the_suite_runs(suite):
 
 
 @pytest.mark.slow
+@pytest.mark.forked_runs
 def test_a_slow_exit_handler_is_waited_for(suite):
     handler = "lambda: (time.sleep(4), note('saved'))"
     suite.write(test_it=f"import atexit\ndef test_it(): atexit.register({handler})")
@@ -191,12 +195,14 @@ def test_a_slow_exit_handler_is_waited_for(suite):
         "import atexit; atexit.register(lambda: SEEN and os._exit(3))",
     ],
 )
+@pytest.mark.forked_runs
 def test_a_session_that_ends_in_failure_fails_the_run(suite, hook):
     fixture = "@pytest.fixture\ndef seen(request): SEEN.append(request.session)"
     suite.write(conftest=f"SEEN = []\n{fixture}\n{hook}", test_it="def test_it(seen): pass")
     assert suite.run_in_workers().summary == "1 passed, 1 error"
 
 
+@pytest.mark.forked_runs
 def test_xfail_excuses_only_the_teardown_that_it_would_under_plain_pytest(suite):
     suite.write(
         test_it="""
@@ -220,6 +226,7 @@ def test_xfail_excuses_only_the_teardown_that_it_would_under_plain_pytest(suite)
     assert "ERROR test_it.py::test_wide - RuntimeError: wide" in result.output
 
 
+@pytest.mark.forked_runs
 def test_odd_properties_and_warnings_reach_the_report(suite):
     suite.write(
         test_it="""
@@ -252,6 +259,7 @@ MOCKED = [
 ]  # fmt: skip
 
 
+@pytest.mark.forked_runs
 def test_a_suites_mocks_do_not_reach_muster(suite):
     suite.write(
         test_it=f"""
@@ -272,6 +280,7 @@ def test_a_suites_mocks_do_not_reach_muster(suite):
     assert suite.run_in_workers("--muster-timeout=30").summary == "5 passed"
 
 
+@pytest.mark.forked_runs
 def test_no_file_appears_in_the_tree_while_a_test_runs(suite):
     suite.write(
         test_it="""

@@ -27,6 +27,7 @@ def test_no_file_holds_the_environment_or_the_arguments(suite, start):
     assert suite.run_in_workers(start, "--key=hush-argument").code == 0
 
 
+@pytest.mark.forked_runs
 def test_tests_pass_after_one_has_emptied_the_temporary_folder(suite, start):
     (temporary := suite.root.parent / "temporary").mkdir()
     suite.env["TMPDIR"] = str(temporary)
@@ -46,6 +47,7 @@ def test_tests_pass_after_one_has_emptied_the_temporary_folder(suite, start):
     assert not list(temporary.glob("muster-*"))
 
 
+@pytest.mark.forked_runs
 def test_fewer_workers_start_when_few_files_may_be_open(suite):
     suite.write(
         conftest="import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (56, 56))",

@@ -2,6 +2,8 @@ import pytest
 
 from support.simulated_gpu import Machine
 
+pytestmark = pytest.mark.forked_runs
+
 LAZY = """
     import json, os
     with open("notes", "a") as notes:

@@ -6,6 +6,8 @@ import pytest
 
 from support.simulated_gpu import Machine
 
+pytestmark = pytest.mark.forked_runs
+
 ISOLATED = "--muster-isolate=test"
 BOTH_RUNS = "first run", "with history"
 COUNTED = """import json, os, sys

@@ -7,6 +7,8 @@ import pytest
 
 from support.suite import IN_ONE_PROCESS
 
+pytestmark = pytest.mark.forked_runs
+
 TAKES_A_LOCK = """
     import fcntl
     def take(flags):

@@ -4,6 +4,8 @@ import pytest
 
 from pytest_muster.startup.inert_files import _is_inert
 
+pytestmark = pytest.mark.forked_runs
+
 FILES = 150
 CONFTEST = """
     SEEN = set()

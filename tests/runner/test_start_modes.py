@@ -5,6 +5,8 @@ import pytest
 
 from support.simulated_gpu import Machine
 
+pytestmark = pytest.mark.forked_runs
+
 FORK = "--muster-start=fork"
 
 

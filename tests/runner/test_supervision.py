@@ -6,6 +6,8 @@ import pytest
 from support.suite import wait_until
 from support.time_limits import clock_starts_after
 
+pytestmark = pytest.mark.forked_runs
+
 SLEEPER = """
     @pytest.fixture
     def resource():
@@ -180,6 +182,7 @@ def test_mischief_harms_no_other_test(suite, mischief, verdict):
 
 
 def test_tests_can_start_processes_of_their_own(suite, start):
+    suite.forks = False  # A warm child depends on the variables that the interpreter was given.
     suite.write(
         test_pools="""
         import multiprocessing

@@ -4,6 +4,7 @@ It is a program, which `forked_runs.py` starts. The runs must find nothing else 
 """
 
 import ctypes
+import gc
 import importlib
 import importlib.util
 import json
@@ -35,6 +36,9 @@ def become(command, folder, env, output, tag):
     assert len(env[tag]) == len(os.environ[tag])
     ctypes.memmove(getenv(tag.encode()), env[tag].encode(), len(env[tag]))
     os.environ.update(env)
+    if "PYTHONPATH" in env:
+        folders = map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep))
+        sys.path[1:] = dict.fromkeys([*folders, *sys.path[1:]])
     spec = importlib.util.find_spec("pytest.__main__")
     globals().update(__file__=spec.origin, __spec__=spec)
     sys.path[0], sys.argv, sys.orig_argv = os.getcwd(), [spec.origin, *command[3:]], command
@@ -44,6 +48,7 @@ if os.fork():  # A test that looks at its own children must not find this proces
     os._exit(0)
 for name in *(f"_pytest.{name}" for name in config.default_plugins), *sys.argv[3:]:
     importlib.import_module(name)
+gc.freeze()  # Each collection in a fork would otherwise copy the pages of all these modules.
 with open(int(sys.argv[1])) as requests, open(int(sys.argv[2]), "w") as answers:
     request = serve(requests, answers)
 become(**request)

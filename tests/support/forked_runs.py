@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import select
 import subprocess
 import sys
@@ -10,23 +11,41 @@ from pathlib import Path
 READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "TZ", "COVERAGE_", "MALLOC_", "GLIBC_")
 # `--muster` imports these before any file of the suite. Other runs are left to load what they need.
 CONTROLLER = "pytest_muster.reports.last_run", "pytest_muster.controller.plugin"
+_IN_A_SERVER = {
+    *sys.stdlib_module_names, "sitecustomize", "usercustomize", "pytest", "_pytest", "py", "pluggy",
+    "pytest_muster", "psutil", "pygments", "packaging", "iniconfig", "exceptiongroup", "tomli",
+    "typing_extensions",
+}  # fmt: skip
+_OUR_PATH = [each for each in os.getenv("PYTHONPATH", "").split(os.pathsep) if os.path.isabs(each)]
 _idle_servers = {}
 
 
 def can_fork(command, env, scratch):
     """Whether a server would start as this command does, and be of use to other tests."""
-    variables = _read_at_start(env)
-    path = variables.get("PYTHONPATH", os.sep).split(os.pathsep)
+    variables, path = _read_at_start(env), _import_path(env)
     return (
         command[:3] == [sys.executable, "-m", "pytest"]
         and variables.keys().isdisjoint(["LD_PRELOAD", "PYTHONHASHSEED"])
-        and all(map(os.path.isabs, path))
+        and all(os.path.isabs(folder) and not _changes_the_start(folder) for folder in path)
+        and path[len(path) - len(_OUR_PATH) :] == _OUR_PATH
         and not any(str(scratch) in value for value in variables.values())
     )
 
 
 def _read_at_start(env):
-    return {name: str(env[name]) for name in sorted(env) if name.startswith(READ_AT_START)}
+    """PYTHONPATH is left to each fork, so that suites with libraries of their own share a server."""
+    names = sorted(env.keys() - {"PYTHONPATH"})
+    return {name: str(env[name]) for name in names if name.startswith(READ_AT_START)}
+
+
+def _import_path(env):
+    return str(env["PYTHONPATH"]).split(os.pathsep) if "PYTHONPATH" in env else []
+
+
+def _changes_the_start(folder):
+    """Whether the folder has a module that Python runs as it starts, or that a server has loaded."""
+    names = {module.name for module in pkgutil.iter_modules([folder])}
+    return folder not in _OUR_PATH and not names.isdisjoint(_IN_A_SERVER)
 
 
 class ForkedRun:
@@ -37,6 +56,8 @@ class ForkedRun:
 
     def __init__(self, command, folder, env, output, tag, turn):
         variables = _read_at_start(env) | {tag: "-" * len(env[tag])}
+        if _OUR_PATH:
+            variables["PYTHONPATH"] = os.pathsep.join(_OUR_PATH)
         modules = CONTROLLER if "--muster" in command else ()
         self._key = (*variables.items(), modules, turn % 2)
         self._server = _idle_servers.pop(self._key, None) or _Server(variables, modules)
