@@ -45,6 +45,12 @@ def pair(lasting_pair, suite):
 
 
 @pytest.fixture
+def one_node(pair):
+    """Another job holds one of the pair, since a run starts several interpreters on each node."""
+    pair.occupy(2)
+
+
+@pytest.fixture
 def cluster(suite):
     """A head that has no CPU."""
     with start_cluster() as cluster, joined(suite, cluster):

@@ -26,7 +26,7 @@ def nodes_of(result):
     }
 
 
-def test_results_from_all_nodes_make_one_report_and_one_history(suite):
+def test_results_from_all_nodes_make_one_report_and_one_history(suite, pair):
     suite.write(
         meeting=EVERYWHERE,
         test_it="""
@@ -74,9 +74,11 @@ def test_results_from_all_nodes_make_one_report_and_one_history(suite):
 
     suite.muster("report", "--junitxml", "again.xml").check_returncode()
     assert (suite.root / "again.xml").read_text().count('name="muster.node"') == 8
+    pair.occupy(2)  # One node is enough, and starts sooner.
     assert suite.pytest("--last-failed", "-k", "fails").summary.startswith("1 failed")
 
 
+@pytest.mark.usefixtures("one_node")
 def test_tests_get_the_controllers_variables_and_import_path_but_the_nodes_identity(suite):
     suite.file("src/project/__init__.py", "")
     suite.env |= {"WANTED": "yes", "DATA": str(suite.root / "data.txt"), "HOME": "/nowhere"}
@@ -102,6 +104,7 @@ def test_tests_get_the_controllers_variables_and_import_path_but_the_nodes_ident
     assert (result.summary, "uncaptured" in result.output) == ("1 passed", True)
 
 
+@pytest.mark.usefixtures("one_node")
 def test_the_tree_may_be_reached_through_a_link_and_lists_may_lie_anywhere(suite):
     (link := suite.root.parent / "a link").symlink_to(suite.root)
     suite.env |= {"PWD": str(link), "DATA": str(link / "data.txt")}
@@ -250,6 +253,7 @@ def test_coverage_comes_back_under_local_paths(suite):
     assert {name: file["missing_lines"] for name, file in files.items()} == {"measured.py": [10]}
 
 
+@pytest.mark.usefixtures("one_node")
 def test_snapshots_are_compared_on_nodes_and_never_lost(suite):
     suite.plugins.append("syrupy")
     suite.write(test_it="def test_it(snapshot): assert 1 == snapshot")
@@ -280,6 +284,7 @@ def test_other_jobs_keep_their_share_and_needs_beyond_any_node_are_told_at_once(
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.usefixtures("one_node")
 def test_the_end_of_the_controller_leaves_the_cluster_clean(suite, number):
     suite.write(
         test_it="""
@@ -295,6 +300,7 @@ def test_the_end_of_the_controller_leaves_the_cluster_clean(suite, number):
     assert suite.finish(process).code == (2 if number == signal.SIGINT else -number)
 
 
+@pytest.mark.usefixtures("one_node")
 def test_secrets_stay_behind_and_reading_one_is_an_error(suite):
     suite.env |= {"HUB_TOKEN": "hush-hush-1", "DB": "pg://me:hush-hush-2@db", "SENT_KEY": "given"}
     suite.env["MUSTER_COPY"] = "also hush-hush-1"
@@ -331,6 +337,7 @@ def test_secrets_stay_behind_and_reading_one_is_an_error(suite):
     assert "--muster-ray-env=DB" in result.output
 
 
+@pytest.mark.usefixtures("one_node")
 def test_reading_a_secret_at_import_fails_the_run(suite):
     suite.env["HUB_TOKEN"] = "hush-hush-1"
     suite.write(
@@ -347,6 +354,7 @@ def test_reading_a_secret_at_import_fails_the_run(suite):
     assert "--muster-ray-env=HUB_TOKEN" in result.output
 
 
+@pytest.mark.usefixtures("one_node")
 def test_a_debugger_on_a_node_reaches_the_terminal(suite):
     suite.write(test_it="def test_it():\n value = 6\n breakpoint()\n assert value == 7")
     with PseudoTerminal(suite.command(), suite.root, suite.env | NOT_IN_CI) as terminal:
