@@ -11,6 +11,8 @@ from support.network import confine
 pytestmark = [pytest.mark.slow, pytest.mark.forked_runs]
 
 TORCH = "\n        import torch, torch.distributed as dist\n"
+# This imports torch once and not twice, for tests in which it cannot matter how ranks start.
+FORK = "--muster-start=fork"
 LOOPBACK_ONLY = """
     import psutil
     @pytest.fixture(autouse=True)
@@ -84,7 +86,7 @@ def test_a_rank_that_never_enters_the_barrier_leads_the_report(suite):
             dist.barrier()
     """
     )
-    result = suite.run("--muster-workers=8")
+    result = suite.run(FORK, "--muster-workers=8")
     assert set(result.verdicts.values()) == {"failure"}
     for how, lead in {
         "raises": "rank 1 of 2 failed first (rank 0 stopped)",
@@ -109,7 +111,7 @@ def test_a_slow_rank_is_not_taken_for_a_stuck_one(suite):
                 dist.barrier(pair)
     """
     )
-    assert suite.run().summary == "1 passed"
+    assert suite.run(FORK).summary == "1 passed"
 
 
 def test_a_counter_that_gloo_left_behind_is_not_an_open_collective(suite):
@@ -137,7 +139,7 @@ def test_a_counter_that_gloo_left_behind_is_not_an_open_collective(suite):
             touch("looked"), work.wait()
     """
     )
-    assert suite.run("--muster-timeout=60").summary == "1 passed"
+    assert suite.run(FORK, "--muster-timeout=60").summary == "1 passed"
 
 
 def test_nothing_stray_reaches_the_next_test(suite):
@@ -190,7 +192,7 @@ def test_gangs_side_by_side_with_the_usual_port_taken(suite):
     with socket.socket() as taken:
         with contextlib.suppress(OSError):  # then it is taken already
             taken.bind(("127.0.0.1", 29500))
-        assert suite.run("--muster-workers=16").summary == "8 passed"
+        assert suite.run(FORK, "--muster-workers=16").summary == "8 passed"
 
 
 def test_tests_can_make_and_destroy_their_own_groups_in_one_gang(suite):
@@ -354,6 +356,6 @@ def test_a_failure_leads_even_when_teardown_then_stalls(suite):
             time.sleep(60)
     """
     )
-    text = suite.run().text("test_it")
+    text = suite.run(FORK).text("test_it")
     assert text.lstrip().startswith("rank 1 of 2 failed first")
     assert text.count("in uneven") == 1  # asked for its stack once, and then killed

@@ -24,9 +24,14 @@ def runner(request):
     return RUNNERS[request.param]
 
 
+# Ranks that `spawn` starts are slow to come, and are then supervised like any others.
+without_spawn = pytest.mark.parametrize(
+    "runner", [name for name in RUNNERS if name != "spawn"], indirect=True
+)
+
+
 @pytest.fixture
 def write(suite):
-
     return lambda source: suite.write(test_it=ranks + textwrap.dedent(source))
 
 
@@ -64,6 +69,7 @@ def test_every_way_to_mark_a_test(suite, write, runner):
 
 
 @pytest.mark.representative
+@without_spawn
 def test_one_verdict(suite, write, runner):
     write("""
         pytestmark = ranks(2)
@@ -244,6 +250,7 @@ def test_a_timeout_groups_identical_stacks(suite, write):
     assert "stacks of rank 2" in text
 
 
+@without_spawn
 def test_a_suites_own_markers_start_ranks(suite, runner):
     suite.ini("""
         muster_markers =

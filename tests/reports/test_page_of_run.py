@@ -146,7 +146,7 @@ def test_no_error_is_hidden_and_no_test_is_blamed_for_a_fixture(suite, page, bro
     assert all(f"{rank}{part}" in "".join(of_gang) for rank in "01" for part in "ab")
 
 
-@pytest.mark.parametrize("mode", ["fork", "preload", "spawn"])
+@pytest.mark.parametrize("mode", ["fork", "preload"])
 def test_the_page_needs_no_history(suite, page, mode):
     run_eventfully(suite, "--muster-history=off", f"--muster-start={mode}", "-k", "passes or flaky")
     assert statuses(page) == {"test_passes": "passed", "test_flaky": "flaky"}

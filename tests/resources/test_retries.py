@@ -1,5 +1,7 @@
 import pytest
 
+from support.start_modes import without_spawn
+
 pytestmark = pytest.mark.forked_runs
 
 MIXED = """
@@ -14,6 +16,7 @@ MIXED = """
 """
 
 
+@without_spawn
 def test_junit_has_one_case_for_each_test_and_keeps_earlier_attempts(suite, start):
     suite.write(test_it=MIXED)
     result = suite.run(start, "--muster-retries=2")

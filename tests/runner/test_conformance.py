@@ -1,7 +1,10 @@
 """What must hold in every start mode."""
 
+import itertools
+
 import pytest
 
+from support.start_modes import without_spawn
 from support.suite import Suite
 from support.time_limits import clock_starts_after
 
@@ -51,6 +54,12 @@ OUTCOMES = '''
             with subtests.test("inner"):
                 assert False
 '''
+# Isolation only decides when a worker is replaced, which `spawn` makes slow and does no differently.
+in_each_mode_and_isolation = pytest.mark.parametrize(
+    ("start", "isolate"),
+    [*itertools.product(["preload", "fork"], ["none", "file", "test"]), ("spawn", "none")],
+    indirect=["start"],
+)
 ALL_OUTCOMES = "--doctest-modules", "test_outcomes.py", "-o", "junit_family=legacy"
 
 
@@ -65,7 +74,7 @@ def plain(tmp_path_factory):
 
 
 @pytest.mark.representative
-@pytest.mark.parametrize("isolate", ["none", "file", "test"])
+@in_each_mode_and_isolation
 def test_verdicts_are_plain_pytests(suite, start, isolate, plain):
     suite.write(test_outcomes=OUTCOMES)
     ours = suite.run(start, f"--muster-isolate={isolate}", *ALL_OUTCOMES)
@@ -80,7 +89,7 @@ def test_verdicts_are_plain_pytests(suite, start, isolate, plain):
     ]
 
 
-@pytest.mark.parametrize("isolate", ["none", "file", "test"])
+@in_each_mode_and_isolation
 def test_a_pass_needs_a_report_from_the_process(suite, start, isolate):
     suite.write(
         test_exit="""
@@ -188,6 +197,7 @@ STICKY = """
 
 
 @pytest.mark.representative
+@without_spawn
 def test_a_sticky_error_fails_one_test_and_retires_its_process(suite, start):
     suite.write(test_sticky=STICKY)
     result = suite.run(start, "--muster-workers=1")
@@ -257,6 +267,7 @@ def test_ids_that_differ_between_processes_still_run_once_each(suite, start):
     assert sorted(suite.notes("number")) == [(0,), (1,)]
 
 
+@without_spawn
 def test_a_hard_exit_leaves_the_rest_of_its_file_to_run_once_in_order(suite, start):
     suite.write(
         test_file="""

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from support.start_modes import without_spawn
+
 pytestmark = pytest.mark.forked_runs
 
 MANY = """
@@ -32,6 +34,7 @@ def test_a_crash_counts_towards_maxfail(suite):
     assert suite.notes() == []
 
 
+@without_spawn
 def test_last_failed_is_kept_across_a_stopped_run(suite, start):
     suite.write(test_many=MANY)
     suite.run(start)
@@ -199,6 +202,7 @@ def test_a_terminal_shows_what_is_running(suite):
     assert shown.rindex(b"\x1b[J") > shown.rindex(b"test_waits")  # erased in the end
 
 
+@without_spawn
 def test_a_crash_under_exitfirst_with_tests_given_ahead(suite, start):
     suite.write(
         test_it="""
