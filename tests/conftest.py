@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from pytest_muster.sharing.place import USERS_FOLDER
+from support import core
 from support.suite import Suite
 
 # A shell ignores SIGINT in a background job, and the programs that tests interrupt would too.
@@ -17,15 +18,18 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark the quick subset: every unit test, and a few real runs from each file.
+    """Mark the core tests and the quick subset.
 
-    The real runs are the tests that a file marks as `representative`, or else its first one.
-    Each of them gives only its first case, and no `slow` test is among them.
+    The quick subset is every unit test, and a few real runs from each file. Those are the tests
+    that a file marks as `representative`, or else its first one. Each of them gives only its first
+    case, and no `slow` test is among them.
     """
     real_runs = {}
     for item in items:
         if item.get_closest_marker("slow"):
             continue
+        if marker := core.marker_for(item):
+            item.add_marker(marker)
         if STARTS_A_PROGRAM.isdisjoint(item.fixturenames):
             item.add_marker("quick")
         else:

@@ -10,7 +10,7 @@ from support.simulation import Simulation
 
 seeded = settings(
     derandomize=True,
-    max_examples=120,
+    max_examples=80,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

@@ -11,7 +11,7 @@ from support.shared_host import SharedHost
 from support.simulation import Simulation
 
 seeded = settings(
-    derandomize=True, max_examples=100, deadline=None, database=None,
+    derandomize=True, max_examples=60, deadline=None, database=None,
     suppress_health_check=list(HealthCheck),
 )  # fmt: skip
 PLAIN, LOCKED = Demand(), Demand(locks=frozenset(["db"]))

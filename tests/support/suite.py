@@ -212,8 +212,7 @@ class Suite:
         return found
 
     def kill_survivors(self):
-        wait_until(lambda: not self.processes(), 5)
-        survivors = self.processes()
+        survivors = [] if wait_until(lambda: not self.processes(), 5) else self.processes()
         for process in survivors:
             with contextlib.suppress(psutil.Error):
                 process.kill()
