@@ -15,6 +15,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from pytest_muster.cluster import transport
@@ -147,4 +148,4 @@ def serve(folder: str) -> None:
 if __name__ == "__main__":
     serve(sys.argv[1])
 else:
-    vars(transport)["python"] = lambda module: [sys.executable, "-m", __name__]
+    vars(transport)["python"] = SimpleNamespace(command=lambda *_: [sys.executable, "-m", __name__])
