@@ -56,6 +56,7 @@ class FileChanges:
         self._events: Generator[set[tuple[Any, str]]] | None = None
         self._touched: set[Path] = set()
         self._first_event = self._last_event = 0.0
+        self._was_git_busy = False
         self._stamps: dict[Path, _Stamp] = {}
         self._compare(self._watch_anew())
 
@@ -93,8 +94,11 @@ class FileChanges:
     def _is_burst_over(self) -> bool:
         now = monotonic()
         is_git_busy = any(os.path.exists(root / ".git/index.lock") for root in self._roots)
-        is_quiet = now - self._last_event > _QUIET and not is_git_busy
-        return is_quiet or now - self._first_event > _LONGEST_BURST
+        # The events of git's last writes may arrive after its lock is gone.
+        if is_git_busy or self._was_git_busy:
+            self._last_event = now
+        self._was_git_busy = is_git_busy
+        return now - self._last_event > _QUIET or now - self._first_event > _LONGEST_BURST
 
     def _watch_anew(self) -> set[Path]:
         """Watch each folder by itself, so that ignored ones cost nothing. Returns their files."""
