@@ -39,9 +39,9 @@ def test_an_editors_save_a_new_folder_and_a_checkout_are_one_change_each(tmp_pat
     lock = write(tmp_path / ".git/index.lock")
     write(tmp_path / "b.py")
     assert not wait_until(changes.take, 0.2)
-    lock.unlink()
-    assert not changes.take()  # An event may still be on its way, as the next one is.
     write(tmp_path / "c.py")
+    lock.unlink()
+    assert not changes.take()  # The last event may still be on its way.
     assert next_change() == ["b.py", "c.py"]
     write(tmp_path / ".a.py.swp")
     write(tmp_path / "4913").unlink()
