@@ -97,7 +97,7 @@ class ChildTracker:
         is_peculiar = self._test in self._settings.peculiar_tests
         starter.spawn_kind = item.nodeid if is_peculiar else file_of(item.nodeid)
         if self._fixture:
-            starter.spawn_kind = f"{item.nodeid.partition('::')[0]}, {self._fixture}"
+            starter.spawn_kind = f"{file_of(item.nodeid)}, {self._fixture}"
         starter.test_module = getattr(getattr(item, "module", None), "__name__", ""), str(item.path)
         self._read_log()
 

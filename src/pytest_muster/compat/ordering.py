@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_muster.compat.cpython import namespace
+from pytest_muster.util.text import file_of
 
 _WHOLE_SELECTION = "the whole selection"
 _ACROSS_FILES = "files that refer to each other"
@@ -83,7 +84,7 @@ def _listed(value: Any) -> list[str]:
 def _across_files(
     item: pytest.Item, names: list[str], items: Sequence[pytest.Item]
 ) -> dict[object, object]:
-    endings = tuple(name.partition("::")[0] for name in names if ".py::" in name)
+    endings = tuple(file_of(name) for name in names if ".py::" in name)
     named = [each.path for each in items if str(each.path).endswith(endings)] if endings else []
     return dict.fromkeys([item.path, *named], _ACROSS_FILES) if named else {}
 

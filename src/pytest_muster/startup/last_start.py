@@ -22,6 +22,7 @@ from pytest_muster.machine import gpus
 from pytest_muster.startup.imports import Import
 from pytest_muster.startup.libraries import LeftOut, still_left_out
 from pytest_muster.startup.preloading import checksum
+from pytest_muster.util.text import file_of
 
 _SELECTING_OPTIONS = (
     "file_or_dir", "keyword", "markexpr", "deselect", "lf", "stepwise", "numprocesses", "dist",
@@ -94,7 +95,7 @@ def _without_secrets(imports: Sequence[Import], files: list[Path]) -> list[Impor
 
 def _key(config: pytest.Config) -> str:
     given, here = config.known_args_namespace, config.invocation_params.dir
-    files = {str(each).partition("::")[0] for each in given.file_or_dir} or {"."}
+    files = {file_of(str(each)) for each in given.file_or_dir} or {"."}
     # The value of a conftest file's option may look like a path until that file is loaded.
     paths = [here / file for file in files if given.pyargs or os.path.exists(here / file)]
     names = sorted(os.path.relpath(path, config.rootpath) for path in paths)

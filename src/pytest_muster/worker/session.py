@@ -22,6 +22,7 @@ from pytest_muster.protocol.spec import Invocation
 from pytest_muster.startup import bytecode, cuda_check, lifecycle
 from pytest_muster.startup.imports import ImportLog
 from pytest_muster.startup.withheld import WithheldReads
+from pytest_muster.util.text import file_of
 from pytest_muster.worker import device_list, matching
 from pytest_muster.worker.worker import Worker
 
@@ -205,7 +206,7 @@ class NewSession:
         return [
             test
             for test, item in zip(invocation.tests, items, strict=True)
-            if not item and (not self._files or f"{root}/{test.partition('::')[0]}" in self._files)
+            if not item and (not self._files or f"{root}/{file_of(test)}" in self._files)
         ]
 
 

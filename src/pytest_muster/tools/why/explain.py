@@ -28,6 +28,7 @@ from pytest_muster.tools.why.commands import Commands, without_shuffling
 from pytest_muster.tools.why.search import CauseSearch, Finding, SearchError
 from pytest_muster.tools.why.trial_main import NoSideEffects
 from pytest_muster.tools.why.trials import Trials
+from pytest_muster.util.text import file_of
 
 _USUAL_LIMIT = 60.0
 _LINES_SHOWN = 25
@@ -122,7 +123,7 @@ class _Explainer(LoadingPlugin):
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config = session.config
-        paths = {Path(os.path.abspath(each.partition("::")[0])) for each in config.args}
+        paths = {Path(os.path.abspath(file_of(each))) for each in config.args}
         if self._file.is_file() and paths.isdisjoint([self._file, *self._file.parents]):
             given = config.args_source is config.ArgsSource.ARGS
             self._arguments += [*([] if given else config.args), str(self._file)]
